@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.ready-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest --nbval -q
 
-.PHONY: lab setup test test-topic lint record draft preview bench mutate site
+.PHONY: lab setup test test-topic test-oldest lint record draft preview bench mutate site
 
 lab: $(READY)
 	$(BIN)/python -m torchbook lab $(LAB_FLAGS)
@@ -30,6 +30,14 @@ test: lint
 test-topic: $(READY)
 	$(if $(TOPIC),,$(error Name one: make test-topic TOPIC=masked_select))
 	$(PYTEST) -k '$(TOPIC)' $(PYTEST_FLAGS)
+
+# The oldest release that pyproject.toml allows of each dependency, in an environment of its own.
+test-oldest:
+	$(PYTHON) -m venv --clear build/oldest
+	build/oldest/bin/pip install uv
+	build/oldest/bin/uv pip install --python build/oldest --resolution lowest-direct \
+		--editable '.[cpu,pretrained]' 'pytest>=8.4'
+	build/oldest/bin/python -m pytest -q $(or $(PYTEST_FLAGS),tests/recipes)
 
 record: $(READY)
 	$(BIN)/python -m tools.record $(TOPIC)

@@ -14,13 +14,20 @@ import pytest
 
 import torchbook
 from tools.page_lint import lint
-from torchbook.catalogue import Page
+from torchbook.content.catalogue import Page
+from torchbook.content.records import records_in
 from torchbook.files import CHECKOUT, RECIPE_TESTS
 from torchbook.page.local_paths import patterns
-from torchbook.records import records_in
 
 GPU_REASON = "needs a GPU"
 SEVERAL_GPUS_REASON = "needs a GPU for each"
+# A report's measure of rounding differs between CPUs. Its verdict and a real error are compared.
+ROUNDING = {
+    r"\n> ": " ",  # a quoted message is wrapped, at places that depend on those figures
+    r"largest\s+error\s+\S+;\s+against\s+its\s+bound,\s+\S+\s+where\s+\S+": "rounding",
+    r"\d[\d.e+-]*(?=\s+is\s+allowed)": "rounding",
+}
+OTHER_GATES = pytest.StashKey[bool]()
 
 if importlib.util.find_spec("torchbook.recipes") is None:  # a checkout that was never installed
     torchbook.__path__.append(str(CHECKOUT))
@@ -78,10 +85,24 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
     if hasattr(collector, "sanitize_patterns"):  # a page under nbval
-        collector.sanitize_patterns.update(patterns())
+        collector.sanitize_patterns.update(patterns() | ROUNDING)
+
+
+def _compare_while_gates_agree(cell: Any) -> None:
+    """Once a gate goes another way than when the page was recorded, only assertions are checked."""
+    compare = cell.compare_outputs
+
+    def agrees(fresh: list[Any], stored: list[Any]) -> bool:
+        if records_in(fresh, "not_run") != records_in(stored, "not_run"):
+            cell.parent.stash[OTHER_GATES] = True
+        return OTHER_GATES in cell.parent.stash or bool(compare(fresh, stored))
+
+    cell.compare_outputs = agrees
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
+    if hasattr(item, "compare_outputs"):  # a cell under nbval
+        _compare_while_gates_agree(item)
     # Recipe tests are copied out of the book, so they say skipif and need no marker of ours.
     reasons = [str(mark.kwargs.get("reason")) for mark in item.iter_markers("skipif")]
     gated = item.path.suffix == ".ipynb" and any(n[:3] == "gpu" for n in Page(item.path).needs)

@@ -49,7 +49,7 @@ def check_page_run(topic, parameters, folder):
     from papermill.cli import papermill
     from papermill.exceptions import PapermillExecutionError
 
-    from torchbook.catalogue import find_page
+    from torchbook.content.catalogue import find_page
 
     elsewhere, output = folder / "elsewhere", folder / "run.ipynb"
     elsewhere.mkdir()

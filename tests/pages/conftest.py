@@ -1,8 +1,8 @@
 import pytest
 
 from support import check_page_run, output_text
-from torchbook.catalogue import find_page
-from torchbook.records import records_of
+from torchbook.content.catalogue import find_page
+from torchbook.content.records import records_of
 
 
 @pytest.fixture
