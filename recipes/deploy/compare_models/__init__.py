@@ -1,0 +1,78 @@
+"""Does B still compute what A does? For two models, two ONNX files, or one of each.
+
+    comparison = compare_models(model, "model.onnx", examples=[x])
+    print(comparison)
+
+`verify(reference, candidate, probes, judge)` is the loop behind it. Exporting, simplifying and
+converting all use that loop, and so can a comparison of your own.
+"""
+
+from .comparison import Comparison, Finding, compare_models
+from .eager import Eager, shallow_twin
+from .file_probes import as_inputs, axes_of, file_probes, made_up_examples, unvaried_axes
+from .free_axes import FreeAxes, find_axes
+from .judge import Close, Fault, Judge, Judgement, Measurement, Witness, is_weak
+from .locate import Layer, locate
+from .loops import Feeds, Loop, carry
+from .onnx_file import OnnxFile, RunError
+from .places import Place, causes_of, current_place, in_model_code, place_of_error, place_of_lines
+from .probes import Probe, ProbeMaker, Ranges
+from .signature import DynamicAxes, Signature, Sizes, Tensors, outputs_of, sizes_of
+from .trees import Example, UnsupportedOutput, map_tensors, named_outputs, tensors_in
+from .values import Kind
+from .verification import Outcome, Result, Subject, Verification, verify
+
+__all__ = [
+    "Close",
+    "Comparison",
+    "DynamicAxes",
+    "Eager",
+    "Example",
+    "Fault",
+    "Feeds",
+    "Finding",
+    "FreeAxes",
+    "Judge",
+    "Judgement",
+    "Kind",
+    "Layer",
+    "Loop",
+    "Measurement",
+    "OnnxFile",
+    "Outcome",
+    "Place",
+    "Probe",
+    "ProbeMaker",
+    "Ranges",
+    "Result",
+    "RunError",
+    "Signature",
+    "Sizes",
+    "Subject",
+    "Tensors",
+    "UnsupportedOutput",
+    "Verification",
+    "Witness",
+    "as_inputs",
+    "axes_of",
+    "carry",
+    "causes_of",
+    "compare_models",
+    "current_place",
+    "file_probes",
+    "find_axes",
+    "in_model_code",
+    "is_weak",
+    "locate",
+    "made_up_examples",
+    "map_tensors",
+    "named_outputs",
+    "outputs_of",
+    "place_of_error",
+    "place_of_lines",
+    "shallow_twin",
+    "sizes_of",
+    "tensors_in",
+    "unvaried_axes",
+    "verify",
+]

@@ -1,0 +1,242 @@
+"""Compare two models or files from start to end, and say where they part."""
+
+import contextlib
+import linecache
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ..onnx_inspect import Summary, summarize
+from .eager import Eager, shallow_twin
+from .file_probes import as_inputs, axes_of, made_up_examples
+from .judge import Close, Fault, Measurement, Witness
+from .locate import Layer, Step, locate
+from .onnx_file import OnnxFile
+from .places import Place, place_of_error
+from .probes import ProbeMaker
+from .signature import Axes, Signature, Tensors
+from .trees import Example, map_tensors, tensors_in
+from .verification import Result, verify
+
+Model = nn.Module | tuple[nn.Module, Example] | str | os.PathLike[str]
+"""A module, a module with an example of its own arguments, or an ONNX file."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is wrong, where, and what to do about it."""
+
+    id: str
+    module: str | None
+    file: str | None
+    line: int | None
+    cause: str
+    fix: str
+    topic: str
+    """The Torchbook page that tests the fix."""
+
+    @classmethod
+    def at(cls, place: Place | None, id: str, cause: str, fix: str, topic: str) -> "Finding":
+        """A finding at `place`, which may be unknown. Give `cause` without its full stop."""
+        if place and place.library_line:
+            library, number = place.library_line
+            cause += f" (in {'/'.join(Path(library).parts[-2:])}:{number})"
+        file, line = place.line if place and place.line else (None, None)
+        return cls(id, place.module if place else None, file, line, f"{cause}.", fix, topic)
+
+    def __str__(self) -> str:
+        lines = [f"Module: {self.module}"] if self.module else []
+        if self.file and self.line:
+            code = linecache.getline(self.file, self.line).strip()
+            lines.append(f"Line:   {self.file}:{self.line}: {code}")
+        lines += [f"Cause:  {self.cause}", f"Fix:    {self.fix}", f"Page:   {self.topic}"]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare_models` found: the verdict, each output's errors and any findings."""
+
+    verdict: Literal["same", "different"]
+    outputs: list[Measurement]
+    findings: list[Finding]
+    probes: int
+    """How many inputs both sides were compared on."""
+    notes: list[str]
+    tried: list[str]
+    not_tried: list[str]
+    layers: list[Layer] = field(default_factory=list)
+    """If they differ: each step of one side, a model if there is one, on a failing input."""
+
+    def __str__(self) -> str:
+        same = "they differ by rounding at most" if self.verdict == "same" else "compared"
+        lines = [f"{self.verdict.capitalize()}: {same} on {self.probes} probes."]
+        lines += [f"Output {output}." for output in self.outputs]
+        lines += [f"Note: {note}" for note in self.notes]
+        lines += [f"Tried: {'; '.join(self.tried)}.", f"Not tried: {'; '.join(self.not_tried)}."]
+        return "\n".join([*lines, *map(str, self.findings)])
+
+
+@dataclass
+class _Side:
+    """A subject whose inputs and outputs are renamed and ordered to fit the other side's."""
+
+    subject: Eager | OnnxFile
+    inputs: list[str]
+    summary: Summary | None = None
+    outputs: list[str] | None = None
+
+    def feed(self, inputs: Tensors) -> Tensors:
+        if set(self.inputs) <= set(inputs):
+            return {name: inputs[name] for name in self.inputs}
+        fits = len(inputs) == len(self.inputs)
+        return dict(zip(self.inputs, inputs.values(), strict=True)) if fits else inputs
+
+    def _chosen(self, outputs: Tensors) -> Tensors:
+        return {name: outputs[name] for name in self.outputs} if self.outputs else outputs
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        return self._chosen(self.subject(self.feed(inputs)))
+
+    def witnesses(self, inputs: Tensors) -> Iterator[Witness]:
+        for witness in self.subject.witnesses(self.feed(inputs)):
+            yield replace(witness, outputs=self._chosen(witness.outputs))
+
+    def steps(self, inputs: Tensors) -> list[Step]:
+        return self.subject.steps(self.feed(inputs))
+
+
+def _side(model: Model, examples: Sequence[Example]) -> _Side:
+    if not isinstance(model, nn.Module | tuple):
+        summary = summarize(model).require_usable()
+        return _Side(OnnxFile(summary.path), [value.name for value in summary.inputs], summary)
+    if not examples and not isinstance(model, tuple):
+        raise ValueError("a model needs an example; only for two files can one be made up")
+    module, example = model if isinstance(model, tuple) else (model, examples[0])
+    signature = Signature(module, example)
+    return _Side(Eager(shallow_twin(module).eval(), signature), list(signature.inputs))
+
+
+def _inputs(example: Example, lead: _Side, other: _Side) -> Tensors:
+    """An example as `lead` names it. A mapping may use the tensor names of either side."""
+    found: dict[Any, Any] = dict(enumerate(tensors_in(example)))
+    if isinstance(example, Mapping):
+        found = as_inputs(example)
+        if set(found) == set(other.inputs):
+            found = other.feed(found)
+        elif set(found) != set(lead.inputs) and isinstance(lead.subject, Eager):
+            found = Signature(lead.subject.fresh(), example).inputs
+    inputs, known = lead.feed(found), {*lead.inputs, *other.inputs}
+    if list(inputs) != lead.inputs or any(type(n) is str and n not in known for n in found):
+        raise ValueError(f"an example has the inputs {list(found)}, and {lead.inputs} are needed")
+    return inputs
+
+
+def _free_axes(sides: Sequence[_Side], examples: Sequence[Tensors]) -> Axes:
+    """Those that every file declares; between two models, those that differ in the examples."""
+    names, tables = list(examples[0]), []
+    for side in sides:
+        fed = side.feed({name: name for name in names})  # type: ignore[misc]
+        if side.summary:
+            tables.append({str(fed.get(key)): one for key, one in axes_of(side.summary).items()})
+    axes: dict[str, dict[int, str]] = {name: {} for name in names}
+    labels: dict[tuple[int, ...], str] = {}
+    for name, tensor in examples[0].items():
+        for axis in range(tensor.dim()):
+            sizes = tuple(example[name].shape[axis] for example in examples)
+            if tables and all(axis in table.get(name, {}) for table in tables):
+                axes[name][axis] = tables[0][name][axis]
+            elif not tables and len(set(sizes)) > 1:
+                axes[name][axis] = labels.setdefault(sizes, f"{name}[{axis}]")
+    return axes
+
+
+def _pair_outputs(first: _Side, second: _Side, examples: Sequence[Tensors]) -> list[str]:
+    """Outputs go by name if one side has all the other's names, and else in order."""
+    try:
+        ours, *_ = [list(first(example)) for example in examples]
+    except Exception as error:
+        place = place_of_error(error)
+        where = f" at {place.line[0]}:{place.line[1]}" if place and place.line else ""
+        raise ValueError(f"the reference fails on an example{where}: {error}") from error
+    try:
+        theirs = list(second(examples[0]))
+    except Exception:  # the comparison will report it
+        return []
+    common = [name for name in ours if name in theirs]
+    numbered = all(name.startswith("output") for name in common)
+    if len(common) < min(len(ours), len(theirs)) or (numbered and len(ours) != len(theirs)):
+        return []
+    first.outputs = second.outputs = common
+    lone = [name for name in ours + theirs if name not in common]
+    return [f"Only one side returns {', '.join(lone)}, so that is not compared."] if lone else []
+
+
+def _explain(first: _Side, second: _Side, failure: Result) -> tuple[Finding, list[Layer]]:
+    evidence = f"At {failure.probe}, {' '.join(failure.judgement.note.split()).rstrip('.')}"
+    if failure.judgement.fault in (Fault.RUNTIME, Fault.STRUCTURE, Fault.DTYPE):
+        fix = "Check that both sides take and return the same tensors, at the same sizes."
+        return Finding.at(None, "compare-interface", evidence, fix, "compare_models"), []
+    # Only a model has source lines.
+    sides = (second, first) if first.summary and not second.summary else (first, second)
+    layers, layer = locate(*(side.steps(failure.probe.make()) for side in sides))
+    cause = f"The first step that differs is {layer.operation}. {evidence}" if layer else evidence
+    fix = "Compare the weights and the settings of this step on both sides."
+    place = layer.place if layer else None
+    return Finding.at(place, "compare-mismatch", cause, fix, "compare_models"), layers
+
+
+def compare_models(
+    reference: Model,
+    candidate: Model,
+    *,
+    examples: Sequence[Example] = (),
+    seed: int = 0,
+) -> Comparison:
+    """Run both on `examples` and on probes made from them. Each is a module or an ONNX file.
+
+    Modules are compared in eval mode, as copies. Give one as `(module, example)` if its arguments
+    differ from the other side's. Tensors are paired by name where the names agree, and else in
+    order. Raises ValueError if the reference fails on an example, or returns only zeros.
+
+        compare_models(model, "model.onnx", examples=[torch.randn(2, 3, 224, 224)]).verdict
+
+    The `reference` is taken to be right, and the `candidate` is judged. A difference raises
+    nothing, and is in the result. The same `seed` gives the same probes.
+    """
+    examples = examples or [one[1] for one in (reference, candidate) if isinstance(one, tuple)][:1]
+    first, second = _side(reference, examples), _side(candidate, examples)
+    lead, other = (second, first) if first.summary and not second.summary else (first, second)
+    inputs = map_tensors([_inputs(one, lead, other) for one in examples], torch.Tensor.detach)
+    if not inputs:
+        assert isinstance(first.subject, OnnxFile) and first.summary, "both are files"
+        inputs = made_up_examples(first.subject, first.summary)
+    notes = _pair_outputs(first, second, inputs)
+    axes = _free_axes([first, second], inputs)
+    maker = ProbeMaker(first, inputs, axes, lead.subject.usage, seed=seed)
+    maker.add_values()
+    maker.add_sizes()
+    with contextlib.suppress(Exception):  # the comparison will report it
+        maker.add_constants(other.subject.usage)
+    verification = verify(first, second, maker.accepted, Close())
+    failures = sorted(verification.failures, key=lambda r: (r.probe.foreign, bool(r.probe.kind)))
+    if not failures and verification.proves_nothing:
+        raise ValueError(
+            "the reference's outputs are near zero or decided by ties on every probe, so a match "
+            "would prove nothing; use trained weights and a real example"
+        )
+    finding, layers = _explain(first, second, failures[0]) if failures else (None, [])
+    return Comparison(
+        "different" if failures else "same",
+        verification.outputs(),
+        [finding] if finding else [],
+        len(verification.results),
+        notes + verification.notes(),
+        *maker.kinds(),
+        layers,
+    )

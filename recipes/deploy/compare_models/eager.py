@@ -1,0 +1,167 @@
+"""An eager module as a subject."""
+
+import contextlib
+import copy
+import hashlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from .judge import Witness
+from .locate import Recording, Step
+from .rounding import Disturbed, InFloat64, without_tf32
+from .signature import Signature, Tensors, outputs_of
+from .trees import tensors_in
+from .usage import Usage, WritesToWeights, surveying
+
+TRIALS = 24
+KEPT_BYTES, _HEAVY_BYTES = 100_000_000, 20_000_000
+
+
+def _attributes(model: nn.Module) -> list[Any]:
+    return [value for module in model.modules() for value in vars(module).values()]
+
+
+def _uncopyable(model: nn.Module) -> Iterator[Any]:
+    """Locks, open files and the like."""
+    known = [*model.modules(), *model.parameters(), *model.buffers()]
+    for value in _attributes(model):
+        try:
+            copy.deepcopy(value, {id(one): one for one in [*known, *tensors_in(value)]})
+        except (TypeError, RuntimeError):
+            yield value
+
+
+def shallow_twin(model: nn.Module) -> nn.Module:
+    """A deep copy of `model`, except that its weights share their memory with the original's."""
+    # A cached activation, or a weight that weight_norm computed, refuses to be copied.
+    memo: dict[int, Any] = {
+        id(t): t.detach().clone() for t in tensors_in(_attributes(model)) if not t.is_leaf
+    }
+    for weight in model.parameters():
+        if type(weight) is nn.Parameter:
+            memo[id(weight)] = nn.Parameter(weight.detach(), weight.requires_grad)
+            vars(memo[id(weight)]).update(vars(weight))
+    with torch.no_grad():  # or a scripted submodule's weights come out as computed tensors
+        try:
+            return copy.deepcopy(model, dict(memo))
+        except (TypeError, RuntimeError):
+            return copy.deepcopy(model, memo | {id(one): one for one in _uncopyable(model)})
+
+
+@contextlib.contextmanager
+def _plain_cond() -> Iterator[None]:
+    """torch.cond compiles its branches anew for each copy of a model, until it gives up."""
+
+    def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+        return (true_fn if pred else false_fn)(*operands)
+
+    with mock.patch.object(torch, "cond", cond):
+        yield
+
+
+def _digest(inputs: Tensors) -> bytes:
+    digest = hashlib.sha1(str([(t.shape, t.dtype) for t in inputs.values()]).encode())
+    for tensor in inputs.values():
+        flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+class Eager:
+    """Runs `model` on named tensors. Each run has a copy, so none sees what another one cached.
+
+    Call it with `inputs` named as in `signature`, and it returns the outputs by name. It can be the
+    reference or the candidate of `verify`.
+    """
+
+    def __init__(self, model: nn.Module, signature: Signature) -> None:
+        self.signature, self._model = signature, shallow_twin(model)
+        self._copies_weights = False
+        self._kept: dict[tuple[bytes, int | None], Any] = {}
+        self._kept_bytes = 0
+
+    @cached_property
+    def usage(self) -> Usage:
+        """How the model uses each input, as seen in one run on the example."""
+        inputs = {name: tensor.clone() for name, tensor in self.signature.inputs.items()}
+        model = shallow_twin(self._model)
+        try:
+            with (
+                torch.no_grad(),
+                _plain_cond(),
+                surveying(inputs, list(self._model.parameters())) as usage,
+            ):
+                self.signature.call(model, inputs.values())
+        except WritesToWeights:
+            self._copies_weights = True
+            model = self._twin()
+            with torch.no_grad(), _plain_cond(), surveying(inputs, []) as usage:
+                self.signature.call(model, inputs.values())
+        return usage
+
+    def _twin(self) -> nn.Module:
+        twin = shallow_twin(self._model)
+        for weight in twin.parameters() if self._copies_weights else ():
+            weight.data = weight.data.clone()
+        return twin
+
+    def fresh(self) -> nn.Module:
+        """A copy of the model as it arrived. Running it cannot change the original."""
+        _ = self.usage  # that run shows whether the weights may be shared
+        return self._twin()
+
+    def run(
+        self,
+        inputs: Tensors,
+        mode: AbstractContextManager[Any] | None = None,
+        model: nn.Module | None = None,
+    ) -> Tensors:
+        """The outputs of `model`, or of a fresh copy, run inside `mode`."""
+        branches = _plain_cond() if model is None else contextlib.nullcontext()
+        model = self.fresh() if model is None else model
+        devices = (tensor.device for tensor in self.signature.inputs.values())
+        copies = [t.to(to, copy=True) for t, to in zip(inputs.values(), devices, strict=True)]
+        precision, mode = without_tf32(copies[0].device), mode or contextlib.nullcontext()
+        with torch.no_grad(), precision, branches, mode:
+            result = self.signature.call(model, copies)
+        return {name: t.detach().cpu() for name, t in outputs_of(result, inputs).items()}
+
+    def _keep(self, key: tuple[bytes, int | None], value: Any) -> None:
+        size = sum(tensor.nbytes for tensor in tensors_in(value))
+        if self._kept_bytes + size < KEPT_BYTES:
+            self._kept[key], self._kept_bytes = value, self._kept_bytes + size
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        key = _digest(inputs), None
+        if (outputs := self._kept.get(key)) is None:
+            self._keep(key, outputs := self.run(inputs))
+        return outputs
+
+    def _witness(self, inputs: Tensors, trial: int) -> Witness:
+        if trial < 0:
+            return Witness(self.run(inputs, InFloat64()), in_float64=True)
+        return Witness(self.run(inputs, mode := Disturbed(trial)), may_jump=mode.may_jump)
+
+    def witnesses(self, inputs: Tensors) -> Iterator[Witness]:
+        """A run in float64, and disturbed runs. Each is made only when it is asked for."""
+        digest = _digest(inputs)
+        # The order changes no verdict, and widening heavy weights takes longer than a run.
+        is_heavy = sum(weight.nbytes for weight in self._model.parameters()) > _HEAVY_BYTES
+        for trial in (0, 1, -1, *range(2, TRIALS)) if is_heavy else range(-1, TRIALS):
+            if (witness := self._kept.get((digest, trial))) is None:
+                try:
+                    self._keep((digest, trial), witness := self._witness(inputs, trial))
+                except Exception:  # the model may check its own arithmetic; that excuses nothing
+                    continue
+            yield witness
+
+    def steps(self, inputs: Tensors) -> list[Step]:
+        """Every tensor that the model computes, in order, with its module and line."""
+        self.run(inputs, recording := Recording())
+        return recording.steps

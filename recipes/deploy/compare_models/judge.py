@@ -1,0 +1,273 @@
+"""Tell rounding from error, element by element.
+
+An element may differ by a small share of its own size, plus a few times what rounding does to that
+very element. Witnesses show what rounding does: reruns of the reference, in float64 or disturbed.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .signature import Tensors
+
+OWN_SHARE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+"""The share of its own size by which any element may differ."""
+NEAR_ZERO = 1e-6
+Tolerance = float | Mapping[torch.dtype, float] | None
+_FLOAT64_MARGIN, _DISTURBED_MARGIN = 16, 4
+_HOPELESS, _ENOUGH_TO_GIVE_UP = 100, 5
+
+
+class Fault(StrEnum):
+    """How a candidate is wrong: it does not run, or its outputs' number, shape, dtype or values."""
+
+    RUNTIME = "runtime"
+    STRUCTURE = "structure"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    VALUES = "values"
+
+
+@dataclass(frozen=True)
+class Witness:
+    """The reference's outputs with other rounding, which show how far rounding can move them."""
+
+    outputs: Tensors
+    in_float64: bool = False
+    may_jump: bool = True
+    """The model sorts or thresholds floats, so the next witness may differ far more."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """How one output differs from the reference's."""
+
+    name: str
+    max_abs: float
+    max_rel: float
+    """The largest error as a share of the output's scale."""
+    cosine: float
+    error: float
+    bound: float
+    """`error` and `bound` are of the element that came nearest to its bound, or went furthest."""
+
+    def __str__(self) -> str:
+        held = f"{self.error:.2g} where {self.bound:.2g} is allowed"
+        return f"{self.name}: largest error {self.max_abs:.2g}; against its bound, {held}"
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """A judge's measurements, and the fault if there is one."""
+
+    measurements: tuple[Measurement, ...] = ()
+    fault: Fault | None = None
+    note: str = ""
+    open_share: float = 0.0
+    """The share of the values that differ visibly, but that torch itself leaves open."""
+
+
+Judge = Callable[[Tensors, Tensors, Iterable[Witness]], Judgement]
+"""judge(expected, actual, witnesses). Outputs are matched in order."""
+
+
+def scale_of(reference: Tensor) -> float:
+    """The largest finite magnitude, leaving out fillers such as the -1e9 of a masked logit."""
+    if not reference.numel():
+        return 0.0
+    magnitudes = reference.detach().abs().nan_to_num(0, 0, 0)
+    if (largest := float(magnitudes.max())) < 5000:
+        return largest
+    huge = magnitudes >= 5000
+    ordinary = float(magnitudes.masked_fill(huge, 0).max())
+    return ordinary if float(magnitudes[huge].min()) > 100 * ordinary > 0 else largest
+
+
+def is_weak(outputs: Tensors) -> bool:
+    """Whether the outputs are so near zero, or so empty, that agreeing with them proves nothing."""
+    real = map(_real, outputs.values())
+    return not any(scale_of(t) >= NEAR_ZERO if t.is_floating_point() else t.numel() for t in real)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    tensor = _real(tensor.detach().cpu())
+    if tensor.is_floating_point():
+        return tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor.long()
+
+
+def _distance(first: Tensor, second: Tensor) -> Tensor:
+    """Zero where both are the same NaN or infinity, and infinite where only one is."""
+    distance = (first - second).abs()
+    if not distance.is_floating_point():
+        return distance.double().abs()
+    if not distance.sum().isfinite():
+        same = (first == second) | (first.isnan() & second.isnan())
+        distance = distance.nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+    return distance
+
+
+def _pooled(spread: Tensor) -> Tensor:
+    """Among thousands of elements, some barely move in one witness by chance. Each gets at least
+    what is typical of both its row and its column, so a small row or column stays strict."""
+    if spread.numel() < 1024 or spread.shape[-1] < 32:
+        return spread
+    table = spread.reshape(-1, spread.shape[-1])
+    rows = table[:, :: table.shape[1] // 257 + 1].median(1, keepdim=True).values
+    if len(table) >= 8:
+        columns = table[:: len(table) // 33 + 1].median(0).values
+    else:
+        columns = 16 * table.amax(0)
+    typical = torch.minimum(rows, columns).nan_to_num(0, 0)
+    return torch.maximum(table, typical).view(spread.shape)
+
+
+def _underflow(dtype: torch.dtype) -> float:
+    """A runtime may flush a subnormal number to zero, and later steps may scale what it lost.
+
+    float16 has no room for that scaling: its subnormal numbers begin at 6e-05.
+    """
+    return torch.finfo(dtype).tiny * (1 if dtype == torch.float16 else 1e7)
+
+
+class _Output:
+    """One output's errors, and their bounds, which each witness may widen."""
+
+    def __init__(self, name: str, expected: Tensor, actual: Tensor, tolerance: Tolerance) -> None:
+        self.name, self.expected, self.actual = name, _wide(expected), _wide(actual)
+        self.errors = _distance(self.expected, self.actual)
+        self.scale = scale_of(self.expected) or NEAR_ZERO
+        self.share = OWN_SHARE.get(_real(expected).dtype, 0.0)
+        self.own = self.expected.abs().nan_to_num(0, 0, 0).to(self.errors.dtype)
+        self.floor = self.own * self.share
+        if self.share:
+            self.floor += _underflow(_real(expected).dtype)
+            if isinstance(tolerance, Mapping):
+                tolerance = tolerance[_real(expected).dtype]
+            if tolerance is not None:
+                self.floor = self.own.clamp(min=self.scale) * tolerance
+        self.bounds = torch.full_like(self.floor, math.inf) if tolerance == math.inf else self.floor
+
+    def excess(self) -> Tensor:
+        return (self.errors / self.bounds).nan_to_num(0, math.inf)
+
+    def widen(self, seen: Tensor, in_float64: bool, slack: float) -> None:
+        spread = _distance(self.expected, _wide(seen)).to(self.floor.dtype)
+        if in_float64:
+            # A model may take another path in float64. More than rounding needs a second witness.
+            spread = spread.masked_fill(spread > 1e-4 * self.scale, 0) * _FLOAT64_MARGIN
+        elif self.share:
+            spread = _pooled(spread) * _DISTURBED_MARGIN
+        else:
+            spread = spread.masked_fill(spread > 0, math.inf)
+        if self.share and slack > 1:
+            # Whole numbers cancel exactly here, and not in a runtime that divides before it adds.
+            spread = spread + (self.expected == 0) * (self.scale * self.share / 1000)
+        self.bounds = torch.maximum(self.bounds, self.floor + spread * slack)
+
+    def is_hopeless(self) -> bool:
+        """One element is far beyond its bound, or a fifth of them are well beyond theirs."""
+        excess = self.excess()
+        return bool(excess.max() > _HOPELESS or (excess > 4).sum() > 1 + excess.numel() / 5)
+
+    def visibly_different(self) -> int:
+        visible = max(1e-2, 8 * self.share) * self.own.clamp(min=self.scale) if self.share else 0
+        return int((self.errors > visible).sum())
+
+    def measurement(self) -> Measurement:
+        if not self.errors.numel():
+            return Measurement(self.name, 0.0, 0.0, 1.0, 0.0, 0.0)
+        judged = self.errors.masked_fill(self.bounds.isinf() & (self.floor < math.inf), 0)
+        worst, largest = int(self.excess().argmax()), float(judged.max())
+        a, b = (t.flatten().nan_to_num(0, 0, 0).double() for t in (self.expected, self.actual))
+        norms = float(a.norm() * b.norm())
+        cosine = float(a @ b) / norms if 0 < norms < math.inf else float(largest == 0)
+        relative = float((judged / self.own.clamp(min=self.scale)).max())
+        error, bound = (float(t.flatten()[worst]) for t in (judged, self.bounds))
+        return Measurement(self.name, largest, relative, min(cosine, 1.0), error, bound)
+
+    def describe(self) -> str:
+        excess = self.excess()
+        place = tuple(int(i) for i in np.unravel_index(int(excess.argmax()), excess.shape))
+        got, wanted = (t[place].item() for t in (self.actual, self.expected))
+        values = f"{got:.5g}, not {wanted:.5g}" if self.share else f"{got}, not {wanted}"
+        text = f"differs in {int((excess > 1).sum()):,} of {excess.numel():,} values; "
+        text += f"at {place} it is {values}"
+        if self.share and self.errors[place].isfinite():
+            text += f" (an error of {self.errors[place]:.2g}; {self.bounds[place]:.2g} is allowed)"
+        return text
+
+
+def layout_fault(expected: Tensors, actual: Tensors) -> Judgement | None:
+    """What differs in the number, the shapes or the types of the outputs."""
+    if len(actual) != len(expected):
+        counts = f"{len(actual)} outputs, and the reference has {len(expected)}"
+        return Judgement((), Fault.STRUCTURE, counts)
+    for index, (wanted, got) in enumerate(zip(expected.values(), actual.values(), strict=True)):
+        wanted, got = _real(wanted), _real(got)
+        if got.shape != wanted.shape:
+            shapes = f"{tuple(got.shape)}, and the reference has {tuple(wanted.shape)}"
+            return Judgement((), Fault.SHAPE, f"output {index} has shape {shapes}")
+        if got.dtype != wanted.dtype:
+            types = f"{got.dtype}, and the reference is {wanted.dtype}"
+            return Judgement((), Fault.DTYPE, f"output {index} is {types}")
+    return None
+
+
+def _shapes(outputs: Tensors) -> list[torch.Size]:
+    return [_real(tensor).shape for tensor in outputs.values()]
+
+
+@dataclass(frozen=True)
+class Close:
+    """The judge that allows rounding and nothing else.
+
+    `slack` multiplies what the witnesses show, for a runtime that approximates more than torch.
+    A `tolerance` replaces the witnesses with a share of each output's largest value, by dtype.
+
+    Call it with the `expected` and `actual` outputs and the witnesses `seen`, as `verify` does. It
+    matches outputs in order, and returns a `Judgement` with a fault if they differ.
+    """
+
+    tolerance: Tolerance = None
+    slack: float = 1.0
+
+    def __call__(self, expected: Tensors, actual: Tensors, seen: Iterable[Witness]) -> Judgement:
+        seen = seen if self.tolerance is None else ()
+        if fault := layout_fault(expected, actual):
+            for witness in seen if fault.fault is Fault.SHAPE else ():
+                if _shapes(witness.outputs) == _shapes(actual) and not witness.in_float64:
+                    return Judgement((), None, "ties or rounding decide the shapes", 1.0)
+                if not witness.may_jump and not witness.in_float64:
+                    break
+            return fault
+        pairs = zip(expected.items(), actual.values(), strict=True)
+        outputs = [_Output(name, wanted, got, self.tolerance) for (name, wanted), got in pairs]
+        wrong = [output for output in outputs if (output.errors > output.bounds).any()]
+        for count, witness in enumerate(seen if wrong else (), 1):
+            if _shapes(witness.outputs) != _shapes(expected):
+                continue
+            for output, other in zip(outputs, witness.outputs.values(), strict=True):
+                if output in wrong:
+                    output.widen(other, witness.in_float64, self.slack)
+            wrong = [output for output in wrong if (output.errors > output.bounds).any()]
+            settled = count >= _ENOUGH_TO_GIVE_UP and not witness.may_jump
+            if not wrong or (settled and any(output.is_hopeless() for output in wrong)):
+                break
+        measurements = tuple(output.measurement() for output in outputs)
+        if wrong:
+            note = f"output {outputs.index(wrong[0])} {wrong[0].describe()}"
+            return Judgement(measurements, Fault.VALUES, note)
+        excused = sum(o.visibly_different() for o in outputs if self.tolerance is None)
+        total = sum(output.errors.numel() for output in outputs)
+        note = f"ties or rounding decide {excused:,} of {total:,} values" if excused else ""
+        return Judgement(measurements, None, note, excused / max(total, 1))

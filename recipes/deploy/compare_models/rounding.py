@@ -1,0 +1,245 @@
+"""Run torch code with other rounding: in float64, or disturbed in its last digits."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._ops import HigherOrderOperator
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
+
+_WIDER = dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64)
+_WIDER[torch.complex64] = torch.complex128
+_EXACT = re.compile(
+    r"_?(to_copy|unsafe_(view|index|split)|nested.*|(new_)?(zeros|ones|full|empty).*|copy|clone"
+    r"|cat|stack|index(_select|_put|_copy|_fill)?|gather|take|embedding|where|masked_(fill|s.*)"
+    r"|scatter|.*_pad.*|flip|roll|repeat.*|tri[lu]|sort|topk|a?(max|min)(imum)?|.*max_pool.*|relu"
+    r"|clamp.*|hardtanh|threshold|abs|neg|floor|ceil|round|trunc|sg?i?gn|fill|zero|im2col"
+    r"|.*shuffle|upsample_nearest.*|nan_to_num|unique.*|median|kthvalue|cum(max|min)|scalar_tensor)"
+)
+_JUMPS = re.compile(r"floor.*|ceil|round|trunc|frac|sg?i?gn|remainder|fmod|atan2|threshold|grid_.*")
+_SUMS = {"sum", "mean", "var", "std", "var_mean", "linalg_vector_norm"}
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_DECIDES = {"argmax", "argmin", "searchsorted", "bucketize", "nonzero", "isin", "any", "all"}
+_DECIDES |= {"equal", "histc", "count_nonzero", "_local_scalar_dense", "arange"}
+_GATES, _GATED = (
+    {"sigmoid", "tanh", "erf", "_log_softmax"},
+    {"silu", "gelu", "mish", "elu", "softplus"},
+)
+_ARITHMETIC = {"_to_copy", "add", "sub", "mul", "div", "log"}
+_RECURRENT = re.compile("rnn|lstm|gru")
+_GATE_ERROR = 0.25
+_NOISE_PERIOD = 100_003
+
+
+class Watcher(TorchDispatchMode):
+    """Sees every ATen operator that runs, in scripted modules too."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, HigherOrderOperator):
+            if func.name() != "cond":
+                return func(*args, **(kwargs or {}))
+            with self:  # the branch that is taken is watched like any other code
+                return (args[1] if args[0] else args[2])(*args[3])
+        return self.run(func, name_of(func), list(args), kwargs or {})
+
+    def run(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+@cache
+def name_of(func: Any) -> str:
+    return str(func.overloadpacket.__name__).removesuffix("_")
+
+
+@contextlib.contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """On CUDA, convolutions keep three digits by default, and a reference needs all seven."""
+    backends: Any = torch.backends
+    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    before = [(one, one.fp32_precision) for one in kernels if device.type == "cuda"]
+    try:
+        for one, _ in before:
+            one.fp32_precision = "ieee"
+        yield
+    finally:
+        for one, precision in before:
+            one.fp32_precision = precision
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(_WIDER.get(value.dtype, value.dtype))
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+class InFloat64(Watcher):
+    """Widens each operator's operands as it runs, so that the weights need no second copy."""
+
+    def run(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if func.is_view:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            return func(args[0], *tree_map(_widened, args[1:]), **kwargs)
+        if name != "embedding":
+            args, kwargs = tree_map(_widened, (args, kwargs))
+        return tree_map(_widened, func(*args, **kwargs))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _can_move(value: Any) -> bool:
+    """Whether it holds anything but small whole numbers, as a mask of floats does."""
+    if not _is_float(value) or value.layout != torch.strided or value.is_nested:
+        return _is_float(value)
+    return bool(((value.frac() != 0) | (value.abs() > 1e5)).any())
+
+
+@lru_cache(maxsize=6)
+def _noise_table(periods: int) -> Tensor:
+    """Numbers between 0.5 and 1 in size. Drawing new ones would cost more than the model does."""
+    noise = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0)) - 0.5
+    return (noise + noise.sign() / 2).repeat(periods)
+
+
+class Disturbed(Watcher):
+    """Moves what each operator computes by a few units in the last place, and breaks ties anew.
+
+    The first trials come in pairs with opposite noise, so that a near tie goes each way once.
+    """
+
+    may_jump = False
+
+    def __init__(self, trial: int) -> None:
+        super().__init__()
+        self._sign = -1 if trial % 2 else 1
+        self._generator = torch.Generator().manual_seed(trial // 2 if trial < 8 else trial)
+        self._of_integers = WeakIdKeyDictionary()
+
+    def _is_of_integers(self, args: list[Any]) -> bool:
+        """Plain arithmetic on integers, such as a table of relative positions, is not disturbed:
+        a file that rounds it another way is wrong on every input, and not by chance."""
+        floats = [one for one in args if isinstance(one, Tensor) and one.dtype not in _INTEGERS]
+        return all(one in self._of_integers for one in floats)
+
+    def _noise(self, value: Any, gain: float = 1, absolute: Any = 0) -> Tensor | None:
+        if isinstance(value, Tensor) and value.is_complex() and not value.is_conj():
+            noise = self._noise(torch.view_as_real(value), gain, value.abs()[..., None])
+            return None if noise is None else torch.view_as_complex(noise)
+        if not _is_float(value) or value.layout != torch.strided or value.is_nested:
+            return None
+        step = torch.finfo(value.dtype).eps * (8 if value.element_size() > 2 else 1)
+        size: Tensor = value.abs()
+        # Small whole numbers and the fillers of masks are the same in any runtime.
+        if value.numel() and size.max() < 1 / step:
+            size *= size.frac().sign_()
+        else:
+            size.masked_fill_(((value == value.round()) & (size < 1 / step)) | ~(size < 1e30), 0)
+        size = size.float() if value.element_size() == 2 else size
+        if gain != 1 or isinstance(absolute, Tensor) or absolute:
+            size = size * gain + absolute
+        start = int(torch.randint(_NOISE_PERIOD, (), generator=self._generator))
+        periods = 2 ** (value.numel() // _NOISE_PERIOD + 1).bit_length()
+        noise = _noise_table(periods)[start : start + value.numel()].view(value.shape)
+        return size.mul_(noise.to(value.device)).mul_(step * self._sign).to(value.dtype)
+
+    def _moved(self, value: Any) -> Any:
+        weight = getattr(value, "_base", None)
+        if isinstance(value if weight is None else weight, nn.Parameter) and value.dim() > 1:
+            return value
+        noise = self._noise(value)
+        return value if noise is None else value + noise
+
+    def _order(self, count: int, device: torch.device) -> Tensor:
+        order = torch.randperm(count, generator=self._generator).to(device)
+        return order.flip(0) if self._sign < 0 else order
+
+    def _shuffled(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """torch promises neither an order among equal keys, nor which of two writes stays."""
+        named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+        if name in ("sort", "topk") and not named.get("stable") and args[0].dim():
+            dim = named.get("dim", -1)
+            order = self._order(args[0].shape[dim], args[0].device)
+            keys = args[0].index_select(dim, order)
+            found = torch.sort(keys, dim=dim, stable=True, descending=bool(
+                named.get("largest", True) if name == "topk" else named.get("descending")
+            ))  # fmt: skip
+            count = named.get("k", len(order))
+            if not named.get("sorted", True) and self._sign < 0:
+                found = [part.narrow(dim, 0, count).flip(dim) for part in found]  # type: ignore[assignment]
+            values, indices = (part.narrow(dim, 0, count).contiguous() for part in found)
+            return values, order[indices]
+        if name == "nms":
+            order = self._order(len(args[1]), args[1].device)
+            return order[func(self._moved(args[0][order]), args[1][order], *args[2:], **kwargs)]
+        if name in ("scatter", "index_copy") and len(args) == 4 and not kwargs and self._sign < 0:
+            target, dim, index, source = args
+            if name == "index_copy":
+                return func(target, dim, index.flip(0), source.flip(dim))
+            if isinstance(source, Tensor):
+                source = source[tuple(map(slice, index.shape))]
+                return func(target, dim, index.flip(dim), source.flip(dim))
+        if name == "index_put" and not named.get("accumulate") and self._sign < 0:
+            places = torch.arange(args[0].numel(), device=args[0].device).view(args[0].shape)
+            places = torch.ops.aten.index(places, args[1])
+            values = args[2].expand(places.shape).flatten().flip(0)
+            result = args[0].flatten().index_put([places.flatten().flip(0)], values)
+            result = result.view(args[0].shape)
+            return args[0].copy_(result) if func._schema.is_mutable else result
+        return None
+
+    def run(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if name in _ARITHMETIC and self._is_of_integers(args):
+            self._of_integers[result := func(*args, **kwargs)] = True
+            return result
+        if func.is_view:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable and args and isinstance(args[0], Tensor):
+            self._of_integers.pop(args[0], None)
+        if (result := self._shuffled(func, name, args, kwargs)) is not None:
+            self.may_jump = True
+            return result
+        x, exact = args[0] if args else None, bool(_EXACT.fullmatch(name))
+        # Runtimes approximate a gate to an absolute error, and a resize rounds its coordinates.
+        is_recurrent = bool(_RECURRENT.search(name))
+        absolute: Any = _GATE_ERROR * (name in _GATES or is_recurrent)
+        if name == "glu":
+            gated = args[0].chunk(2, args[1] if args[1:] else -1)[0]
+            absolute = _GATE_ERROR * gated.abs().nan_to_num(0, 0, 0)
+        if name in _GATED:
+            absolute = _GATE_ERROR * args[0].abs().nan_to_num(0, 0, 0)
+        if "upsample" in name and not exact and _is_float(x) and args[0].numel():
+            peak = args[0].abs().amax(tuple(range(2, args[0].dim())), keepdim=True)
+            absolute = peak * max(args[0].shape[2:]) / 8
+        mixes = not (exact or func._schema.is_mutable or torch.Tag.pointwise in func.tags)
+        computes = mixes and func._schema.returns and name not in _DECIDES
+        result = func(*(tree_map(self._moved, args) if computes else args), **kwargs)
+        outputs = tree_leaves(result)
+        if _is_float(x) and "pool" not in name and "attention" not in name:
+            discrete = not all(_is_float(one) for one in outputs if one is not None)
+            jumps = discrete or _JUMPS.fullmatch(name) or kwargs.get("rounding_mode")
+            self.may_jump = self.may_jump or bool(jumps and any(map(_can_move, args)))
+        if name == "_to_copy" and _is_float(x) and result.dtype in _INTEGERS:
+            limits = torch.iinfo(result.dtype)  # beyond them, C leaves a cast undefined
+            result += ~((args[0].trunc() >= float(limits.min)) & (args[0] < float(limits.max + 1)))
+        rounds_down = name == "_to_copy" and _is_float(x) and result.itemsize < args[0].itemsize
+        for output in outputs[: 3 if is_recurrent else 1] if not exact or rounds_down else ():
+            terms = args[0].numel() / max(output.numel(), 1) if name in _SUMS else 1
+            terms = args[0].shape[args[1]] if name == "cumsum" and output.dim() else terms
+            noise = self._noise(output, max(1, math.sqrt(terms) / 8), absolute)
+            if noise is not None:
+                output += torch.maximum(noise, -output / 2) if name == "sigmoid" else noise
+        return result
