@@ -1,16 +1,11 @@
 """What `torchbook export` costs beside a plain export of ResNet-18, as whole processes."""
 
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
-from benchmarks.measure import Target
+from benchmarks.measure import Target, whole_process
 
 ROUNDS = 3
 MODELS = """\
@@ -42,28 +37,6 @@ torch.onnx.export(model, (example,), "plain.onnx", dynamic_shapes=({0: "batch"},
 """
 
 
-def _resident_bytes(process: psutil.Process) -> int:
-    try:
-        return sum(one.memory_info().rss for one in [process, *process.children(recursive=True)])
-    except psutil.Error:
-        return 0
-
-
-def _measure(words: list[str], folder: str, status: int, says: str) -> tuple[float, int]:
-    """Seconds, and the peak resident memory of the process and its children together."""
-    log, start, peak = Path(folder, "log"), time.perf_counter(), 0
-    with log.open("w") as file:
-        process = psutil.Popen(
-            [sys.executable, *words], cwd=folder, stdout=file, stderr=subprocess.STDOUT
-        )
-    while process.poll() is None:
-        peak = max(peak, _resident_bytes(process))
-        time.sleep(0.05)
-    if process.returncode != status or says not in log.read_text():
-        raise RuntimeError(log.read_text())
-    return time.perf_counter() - start, peak
-
-
 def run() -> Iterator[Target]:
     export = ["-m", "torchbook", "export", "-o", "ours.onnx", "--dynamic", "x:0=batch"]
     jobs = {
@@ -74,13 +47,13 @@ def run() -> Iterator[Target]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "models.py").write_text(MODELS)
         rounds = [
-            {name: _measure(job[0], folder, job[1], job[2]) for name, job in jobs.items()}
+            {name: whole_process(job[0], folder, job[1], job[2]) for name, job in jobs.items()}
             for _ in range(ROUNDS)
         ]
     seconds = {name: statistics.median(one[name][0] for one in rounds) for name in jobs}
     peak = {name: max(one[name][1] for one in rounds) for name in jobs}
     yield Target("A plain default export", seconds["plain"], "s")
-    yield Target("A healthy model", seconds["healthy"] / seconds["plain"], "x plain", at_most=1.5)
+    yield Target("A healthy model", seconds["healthy"] / seconds["plain"], "x plain", at_most=1.3)
     yield Target("A planted fault adds", seconds["faulty"] - seconds["healthy"], "s", at_most=5)
     yield Target(
         "Peak memory", max(peak["healthy"], peak["faulty"]) / peak["plain"], "x plain", at_most=2

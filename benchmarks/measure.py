@@ -3,10 +3,14 @@
 import os
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,25 @@ def machine() -> str:
         f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, "
         f"{torch.backends.cpu.get_cpu_capability()}; torch {torch.__version__}"
     )
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    try:
+        return sum(one.memory_info().rss for one in [process, *process.children(recursive=True)])
+    except psutil.Error:
+        return 0
+
+
+def whole_process(
+    words: list[str], folder: str, status: int = 0, says: str = "", python: str = sys.executable
+) -> tuple[float, int]:
+    """Seconds, and the peak resident memory of the process and its children together."""
+    log, start, peak = Path(folder, "log"), time.perf_counter(), 0
+    with log.open("w") as file:
+        process = psutil.Popen([python, *words], cwd=folder, stdout=file, stderr=subprocess.STDOUT)
+    while process.poll() is None:
+        peak = max(peak, _resident_bytes(process))
+        time.sleep(0.05)
+    if process.returncode != status or says not in log.read_text():
+        raise RuntimeError(log.read_text())
+    return time.perf_counter() - start, peak

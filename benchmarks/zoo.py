@@ -116,3 +116,22 @@ ZOO = {
         "t5", d_model=64, num_layers=2, num_heads=4, d_kv=16, d_ff=128
     ),
 }
+
+
+def _decoder(name: str, **config: Any) -> nn.Module:
+    sizes = {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256, **_SMALL}
+    settings = transformers.AutoConfig.for_model(
+        name, vocab_size=500, initializer_range=0.2, **sizes, **config
+    )
+    model: nn.Module = transformers.AutoModelForCausalLM.from_config(settings).eval()
+    return model
+
+
+DECODERS = {
+    "llama": partial(_decoder, "llama"),
+    "qwen2": partial(_decoder, "qwen2"),
+    "qwen3": partial(_decoder, "qwen3"),
+    "mistral with a window of 16": partial(_decoder, "mistral", sliding_window=16),
+    "gemma": partial(_decoder, "gemma"),
+    "gemma2 with a window of 16": partial(_decoder, "gemma2", sliding_window=16),
+}

@@ -74,6 +74,9 @@ class Requantize(nn.Module):
 
     `scale` is one number, or one for each channel on axis 1. It is kept as a 31-bit multiplier
     and a right shift. They are buffers, so they reach the state dict and the ONNX file.
+
+    `x` is (batch, channels, ...), and raises TypeError unless it is int32. Raises ValueError for
+    another shape, a scale outside 2**-32 to 2**31, or a zero point outside int8.
     """
 
     multiplier: Tensor

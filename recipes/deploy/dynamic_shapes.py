@@ -30,7 +30,8 @@ def failing_sizes(
     """Compare on `example_of(size)` for each size, and return what went wrong where.
 
     A size is a number, or a tuple for several axes. The file is loaded once. A size that the model
-    itself rejects is an error, so an empty result means that every size was compared.
+    itself rejects is an error, so an empty result means that every size was compared. `tolerance`
+    is as for `compare`. Raises ValueError for fewer than two different `sizes`.
     """
     distinct = list(dict.fromkeys(sizes))
     if len(distinct) < 2:

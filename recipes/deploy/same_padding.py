@@ -16,7 +16,11 @@ __all__ = ["SameConv2d", "same_padding", "with_auto_pad"]
 
 
 def same_padding(size: int, kernel: int, stride: int, dilation: int = 1) -> tuple[int, int]:
-    """The zeros before and after one axis that make its output ceil(size / stride) long."""
+    """The zeros before and after one axis that make its output ceil(size / stride) long.
+
+    `kernel`, `stride` and `dilation` are the convolution's on that axis, and raise ValueError below
+    1. An odd zero goes after, as in TensorFlow.
+    """
     if min(kernel, stride, dilation) < 1:
         raise ValueError(f"kernel, stride, dilation must be 1 or more: {kernel, stride, dilation}")
     reach = dilation * (kernel - 1)
@@ -27,7 +31,11 @@ def same_padding(size: int, kernel: int, stride: int, dilation: int = 1) -> tupl
 
 
 class SameConv2d(nn.Conv2d):
-    """`nn.Conv2d` with SAME zero padding at any stride. Leave `padding` at 0."""
+    """`nn.Conv2d` with SAME zero padding at any stride. Leave `padding` at 0.
+
+    Each side of `x` becomes ceil(size / stride) long. A call raises ValueError if `padding` or
+    `padding_mode` was set.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         if self.padding != (0, 0) or self.padding_mode != "zeros":
@@ -60,7 +68,8 @@ def with_auto_pad(model: nn.Module, layer_type: type[nn.Conv2d]) -> nn.Module:
     """A copy of `model` in which each layer of exactly `layer_type` is a `SameConv2d`.
 
     `layer_type` is your library's SAME convolution. Compare the export with the original model:
-    that also shows whether the layer did nothing more than pad and convolve.
+    that also shows whether the layer did nothing more than pad and convolve. Raises TypeError
+    unless it is a subclass of nn.Conv2d, and ValueError if the model has no such layer.
     """
     if not issubclass(layer_type, nn.Conv2d):
         raise TypeError(f"{layer_type.__name__} is not a subclass of nn.Conv2d")

@@ -31,7 +31,9 @@ def _weights(length: int, size: int | None, factor: float | None, **options: Any
 class MatrixResize(nn.Module):
     """`F.interpolate` for (..., height, width) inputs of `input_size`, as two MatMul nodes.
 
-    `options` are its `mode`, `align_corners`, `antialias` and `recompute_scale_factor`.
+    `options` are its `mode`, `align_corners`, `antialias` and `recompute_scale_factor`. Give either
+    `size` or `scale_factor`, or ValueError is raised. A call raises ValueError for an `x` of
+    another size, and TypeError for integers.
     """
 
     rows: Tensor

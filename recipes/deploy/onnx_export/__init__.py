@@ -7,7 +7,17 @@ source paths, and appears atomically.
 """
 
 from .checked import export
-from .exporters import quietly
-from .saving import strip_source_paths
+from .exporters import Exporter, quietly, to_onnx
+from .saving import publish, save, staging_folder, strip_source_paths, superseded_weights
 
-__all__ = ["export", "quietly", "strip_source_paths"]
+__all__ = [
+    "Exporter",
+    "export",
+    "publish",
+    "quietly",
+    "save",
+    "staging_folder",
+    "strip_source_paths",
+    "superseded_weights",
+    "to_onnx",
+]

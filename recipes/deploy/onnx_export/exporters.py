@@ -12,13 +12,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
-import onnx
+import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 
-from ..onnx_compare.trees import call, named_outputs
-from .saving import graphs_in, rename_values
-from .signature import Signature, unique_names
+from ..compare_models import Signature, Tensors, named_outputs, outputs_of
 
 Exporter = Literal["dynamo", "legacy"]
 OPSET = 20
@@ -26,7 +25,7 @@ OPSET = 20
 DuringTrace = Callable[[Sequence[Tensor]], AbstractContextManager[object]]
 
 
-class FlatModel(nn.Module):
+class _FlatModel(nn.Module):
     """Takes and returns flat tuples of tensors."""
 
     strict = False
@@ -34,24 +33,27 @@ class FlatModel(nn.Module):
     def __init__(self, model: nn.Module, signature: Signature, during_trace: DuringTrace) -> None:
         super().__init__()
         self.model, self.training = model, False
-        self._unflatten, self._during_trace = signature.unflatten, during_trace
-        self._report_paths: Callable[[Any], object] = lambda paths: None
+        self._signature, self._during_trace = signature, during_trace
+        self.report_names: Callable[[list[str]], object] = lambda names: None
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if torch.compiler.is_dynamo_compiling():
             if not self.strict:  # the exporter's own second try would run without `during_trace`
                 raise NotImplementedError("strict mode was not asked for")
-            outputs = named_outputs(call(self.model, self._unflatten(tensors)))
-        else:
-            with self._during_trace(tensors):
-                outputs = named_outputs(call(self.model, self._unflatten(tensors)))
-            self._report_paths([path for path, _ in outputs])
-        return tuple(tensor for _, tensor in outputs)
+            return tuple(t for _, t in named_outputs(self._signature.call(self.model, tensors)))
+        with self._during_trace(tensors):
+            outputs = outputs_of(self._signature.call(self.model, tensors), self._signature.inputs)
+        self.report_names(list(outputs))
+        return tuple(outputs.values())
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters log, warn and, from C++, print whole graphs. Failures arrive as exceptions."""
+    """Inside this `with` block, nothing is logged, warned of or printed, in the whole process.
+
+    The exporters do all three, and print whole graphs from C++. Failures still arrive as
+    exceptions.
+    """
     level, sink = logging.root.manager.disable, io.StringIO()
     streams = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
@@ -73,10 +75,10 @@ def quietly() -> Iterator[None]:
 
 
 def _dynamo(
-    flat: FlatModel, tensors: tuple[Tensor, ...], signature: Signature, **options: Any
-) -> onnx.ModelProto:
+    flat: _FlatModel, tensors: tuple[Tensor, ...], axes: list[dict[int, str]], **options: Any
+) -> ir.Model:
     # AUTO lets the exporter fix an axis that the model fixes. Running other sizes will tell.
-    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in signature.axes)
+    shapes = tuple(dict.fromkeys(one, torch.export.Dim.AUTO) or None for one in axes)
     dynamic = (shapes,) if any(shapes) else None
     source: Any = flat
     if options.pop("strict", False):
@@ -85,94 +87,80 @@ def _dynamo(
         flat(*tensors)  # for the outputs' names
     program = torch.onnx.export(source, tensors, dynamic_shapes=dynamic, verbose=False, **options)
     assert program is not None, "the default exporter returns its program"
-    return program.model_proto
+    return program.model
 
 
 def _legacy(
-    flat: FlatModel, tensors: tuple[Tensor, ...], signature: Signature, **options: Any
-) -> onnx.ModelProto:
-    axes = dict(zip(options["input_names"], signature.axes, strict=True))
+    flat: _FlatModel, tensors: tuple[Tensor, ...], axes: list[dict[int, str]], **options: Any
+) -> ir.Model:
+    named = dict(zip(options["input_names"], axes, strict=True))
     training = {module: module.training for module in flat.modules()}
     with tempfile.TemporaryDirectory() as scratch:  # over 2 GB, it writes a file per weight
         file = str(Path(scratch, "model.onnx"))
         try:
-            torch.onnx.export(flat, tensors, file, dynamo=False, dynamic_axes=axes, **options)
+            torch.onnx.export(flat, tensors, file, dynamo=False, dynamic_axes=named, **options)
         finally:
             for module, flag in training.items():  # it resets them all to the outermost one's
                 module.training = flag
-        return onnx.load(file)
+        return ir.external_data.load_to_model(ir.load(file))
 
 
-def declare_inputs(model: onnx.ModelProto, signature: Signature) -> None:
-    """One input for each tensor, with its axes named. The legacy exporter drops unused ones."""
-    graph = model.graph
-    present = {value.name: value for value in graph.input}
-    symbols: dict[str, str] = {}
-    inputs = []
-    for name, tensor, axes in zip(signature.names, signature.tensors, signature.axes, strict=True):
-        if name in present:
-            kind = present[name].type.tensor_type.elem_type
-            dims = present[name].type.tensor_type.shape.dim
-            symbols |= {dims[axis].dim_param: axes[axis] for axis in axes if dims[axis].dim_param}
-        else:
-            kind = onnx.helper.np_dtype_to_tensor_dtype(tensor.numpy(force=True).dtype)
-        shape = [axes.get(axis, size) for axis, size in enumerate(tensor.shape)]
-        inputs.append(onnx.helper.make_tensor_value_info(name, kind, shape))
-    del graph.input[:]
-    graph.input.extend(inputs)
-    for subgraph in graphs_in(model):
-        for value in [*subgraph.value_info, *subgraph.output]:
-            for dim in value.type.tensor_type.shape.dim:
-                if dim.dim_param in symbols:
-                    dim.dim_param = symbols[dim.dim_param]
-
-
-def _name_values(model: onnx.ModelProto, inputs: dict[str, str], outputs: list[str]) -> None:
-    """Give inputs and outputs their names, moving aside any inner value that has one of them."""
-    graph = model.graph
-    if len(graph.output) != len(outputs):
-        raise RuntimeError(f"the exporter wrote {len(graph.output)} of {len(outputs)} outputs")
-    wanted = {*inputs.values(), *outputs}
-    renames = {name: f"{name}.inner" for name in wanted} | inputs
-    produced = {name for node in graph.node for name in node.output}
-    for value, name in zip(graph.output, outputs, strict=True):
-        if value.name not in produced or renames.get(value.name) in wanted:
-            graph.node.append(onnx.helper.make_node("Identity", [value.name], [f"{name}.copy"]))
-            value.name = f"{name}.copy"
-        renames[value.name] = name
-    rename_values(graph, lambda name: renames.get(name, name))
+def _declare(graph: ir.Graph, signature: Signature, outputs: list[str]) -> None:
+    """Name the inputs, their axes and the outputs. The legacy exporter drops unused inputs."""
+    if len(graph.outputs) != len(outputs):
+        raise RuntimeError(f"the exporter wrote {len(graph.outputs)} of {len(outputs)} outputs")
+    present, symbols = {value.name: value for value in graph.inputs}, dict[Any, str]()
+    graph.inputs.clear()
+    for name, tensor in signature.inputs.items():
+        dtype = ir.tensor(tensor.new_empty(0, device="cpu")).dtype
+        value, axes = present.get(f"input.{name}") or ir.val(name, dtype), signature.axes[name]
+        symbols |= {value.shape[axis]: label for axis, label in axes.items() if value.shape}
+        value.shape = ir.Shape([axes.get(axis, size) for axis, size in enumerate(tensor.shape)])
+        graph.inputs.append(value)
+    for index, value in enumerate(list(graph.outputs)):
+        if value.producer() is None or value in graph.outputs[:index]:
+            copy = graph.outputs[index] = ir.node("Identity", [value], graph=graph).outputs[0]
+            copy.type, copy.shape = value.type, value.shape
+    names = [*signature.inputs, *outputs]
+    for name in set(names) & set(graph.initializers):
+        graph.initializers[name].name = f"{name}.inner"
+    for value, name in zip([*graph.inputs, *graph.outputs], names, strict=True):
+        value.name = name
+    for value in (value for node in graph.all_nodes() for value in node.outputs if value.shape):
+        dims = value.shape or ()
+        value.shape = ir.Shape([d if isinstance(d, int) else symbols.get(d, d) for d in dims])
 
 
 def to_onnx(
     model: nn.Module,
     signature: Signature,
-    tensors: Sequence[Tensor],
+    inputs: Tensors,
     exporter: Exporter,
     *,
     opset: int = OPSET,
     during_trace: DuringTrace = contextlib.nullcontext,
     **options: Any,
-) -> onnx.ModelProto:
-    """Trace `model` on `tensors`, inside `during_trace(traced inputs)`. Nothing is verified.
+) -> ir.Model:
+    """Trace `model` on `inputs`, inside `during_trace(traced inputs)`. Nothing is verified.
 
     With `strict=True`, the default exporter reads the model's bytecode instead of running it. That
     keeps `int(size)` dynamic, and `during_trace` has no effect on the file.
+
+    `signature` gives the names and free axes, and `options` go to `torch.onnx.export`. Raises
+    ValueError unless `exporter` is "dynamo" or "legacy", and RuntimeError if it cannot write
+    `opset` or loses an output.
     """
     if exporter not in ("dynamo", "legacy"):
         raise ValueError(f'exporter is "dynamo" or "legacy", not {exporter!r}')
-    flat, paths = FlatModel(model, signature, during_trace), []
-    flat._report_paths = lambda found: paths.append(found)
-    placeholders = [f"input.{name}" for name in signature.names]
-    copies = tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in tensors)
+    flat, names = _FlatModel(model, signature, during_trace), []
+    flat.report_names = lambda found: names.append(found)
+    copies = tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in inputs.values())
+    options |= {"opset_version": opset, "input_names": [f"input.{name}" for name in inputs]}
     with quietly():
-        proto = (_dynamo if exporter == "dynamo" else _legacy)(
-            flat, copies, signature, opset_version=opset, input_names=placeholders, **options
-        )
-    written = next((one.version for one in proto.opset_import if one.domain == ""), opset)
-    if written != opset:
+        trace = _dynamo if exporter == "dynamo" else _legacy
+        traced = trace(flat, copies, list(signature.axes.values()), **options)
+    if (written := traced.opset_imports.get("", opset)) != opset:
         raise RuntimeError(f"the exporter could not convert to opset {opset}, and wrote {written}")
-    keys = [p if p and isinstance(p[0], str) else ("output", *p) for p in paths[-1]]
-    inputs = dict(zip(placeholders, signature.names, strict=True))
-    _name_values(proto, inputs, unique_names(keys, signature.names))
-    declare_inputs(proto, signature)
-    return proto
+    _declare(traced.graph, signature, names[-1])
+    NameFixPass()(traced)
+    return traced

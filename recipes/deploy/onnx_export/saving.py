@@ -1,42 +1,32 @@
-"""Walk, clean and save an ONNX model."""
+"""Clean an ONNX model, save it, and move it into place."""
 
 import contextlib
+import glob
+import mmap
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
+import onnx_ir as ir
 
 SINGLE_FILE_BYTES = 1_900_000_000
 """Protocol buffers stop at 2 GiB; heavier weights go to a second file."""
+_PARTS = ("graph", "functions", "node", "attribute", "g", "graphs", "initializer", "value_info")
 
 
-def _graphs_below(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
-    for node in nodes:
-        for attribute in node.attribute:
-            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield graph
-                yield from _graphs_below(graph.node)
-
-
-def graphs_in(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
-    """The main graph and every subgraph, those in functions too."""
-    yield model.graph
-    for nodes in [model.graph.node, *(function.node for function in model.functions)]:
-        yield from _graphs_below(nodes)
-
-
-def rename_values(graph: onnx.GraphProto, rename: Callable[[str], str]) -> None:
-    for one in [graph, *_graphs_below(graph.node)]:
-        for value in [*one.input, *one.output, *one.value_info]:
-            value.name = rename(value.name)
-        for tensor in one.initializer:
-            tensor.name = rename(tensor.name)
-        for node in one.node:
-            for names in (node.input, node.output):
-                names[:] = [name and rename(name) for name in names]
+def _strip(message: Any) -> None:
+    fields = (*_PARTS, "input", "output")
+    for name in (name for name in fields if name in message.DESCRIPTOR.fields_by_name):
+        value = getattr(message, name)
+        parts = [value] * message.HasField(name) if hasattr(value, "ListFields") else value
+        for part in (part for part in parts if not isinstance(part, str)):
+            for note in {"doc_string", "metadata_props"} & {*part.DESCRIPTOR.fields_by_name}:
+                part.ClearField(note)
+            _strip(part)
 
 
 def strip_source_paths(model: onnx.ModelProto) -> None:
@@ -44,30 +34,37 @@ def strip_source_paths(model: onnx.ModelProto) -> None:
 
     The model's own `metadata_props` and `doc_string`, where authors put labels, are kept.
     """
-    for owner in [*graphs_in(model), *model.functions]:
-        parts = [owner, *owner.node, *owner.value_info]
-        if isinstance(owner, onnx.GraphProto):
-            parts += [*owner.input, *owner.output, *owner.initializer]
-        for part in parts:
-            part.ClearField("doc_string")
-            part.ClearField("metadata_props")
+    _strip(model)
 
 
-def save(model: onnx.ModelProto, path: Path) -> list[Path]:
-    """Write `model` and return its files. A model too heavy for one file loses its weights."""
-    weights = (tensor for graph in graphs_in(model) for tensor in graph.initializer)
-    if sum(len(tensor.raw_data) for tensor in weights) < SINGLE_FILE_BYTES:
-        onnx.save(model, path, format="protobuf")
-        return [path]
-    # A name of its own, so that an older model beside it keeps working until it is replaced.
-    data = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
-    onnx.save(model, path, format="protobuf", save_as_external_data=True, location=data.name)
-    return [path, data]
+def save(model: ir.Model | onnx.ModelProto, path: Path) -> list[Path]:
+    """Write `model` to `path`, and return its files. A traced `ir.Model` loses its source paths.
+
+    Weights too large for one file go into a second one beside it. The write is not atomic, so save
+    into a `staging_folder` and then `publish`.
+    """
+    graph = model if isinstance(model, ir.Model) else ir.serde.deserialize_model(model)
+    weights = [v.const_value for g in graph.graphs() for v in g.initializers.values()]
+    files = [path]
+    if sum(weight.nbytes for weight in weights if weight) >= SINGLE_FILE_BYTES:
+        # A name of its own, so that an older model beside it keeps working until it is replaced.
+        files.append(path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data"))
+        ir.save(graph, path, format="protobuf", external_data=files[1].name)
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    else:
+        proto = ir.serde.serialize_model(model) if isinstance(model, ir.Model) else model
+    if isinstance(model, ir.Model):
+        strip_source_paths(proto)
+    path.write_bytes(proto.SerializeToString())
+    return files
 
 
 @contextlib.contextmanager
 def staging_folder(path: Path) -> Iterator[Path]:
-    """A temporary folder from which files can be renamed to `path`."""
+    """A temporary folder from which files can be renamed to `path`.
+
+    It is removed at the end of the `with` block. Raises IsADirectoryError if `path` is a folder.
+    """
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name the ONNX file to write")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,8 +72,28 @@ def staging_folder(path: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
+def _names(file: Path, name: str) -> bool:
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as view:
+        return view.find(os.fsencode(name)) >= 0
+
+
+def superseded_weights(path: Path) -> list[Path]:
+    """The weights that `save` wrote for the model now at `path`, if no other model reads them."""
+    ours = path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data")
+    models = {path, *path.parent.glob("*.onnx*")}
+    models = {m for m in models if m.suffix != ".data" and m.is_file() and m.stat().st_size}
+    return [file for file in ours if [m for m in models if _names(m, file.name)] == [path]]
+
+
 def publish(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:
-    """Move what `save` wrote into place, the model last."""
-    model, *weights = files
+    """Move the `files` that `save` wrote to `path`, and return their new paths.
+
+    The model is moved last, so an older one works until then. The weights that only the older one
+    read are removed.
+    """
+    (model, *weights), stale = files, superseded_weights(Path(path))
     moved = [file.replace(Path(path).with_name(file.name)) for file in weights]
-    return [model.replace(path), *moved]
+    published = [model.replace(path), *moved]
+    for file in stale:
+        file.unlink()
+    return published

@@ -9,10 +9,10 @@ Only `load_model` reads weights. Nothing here imports torch.
 from .axes import fix_axes, parse_sizes
 from .examples import example_inputs
 from .files import OnnxFileError, check_file, load_model, read_structure, refusal
-from .graphs import dataflow, walk_nodes
+from .graphs import dataflow, operator_of, subgraphs, walk_nodes
 from .runtime import import_runtime
 from .summary import Summary, summarize
-from .values import Value
+from .values import Value, dtype_name, printable, text, value_of
 from .weights import Weight
 
 __all__ = [
@@ -22,13 +22,19 @@ __all__ = [
     "Weight",
     "check_file",
     "dataflow",
+    "dtype_name",
     "example_inputs",
     "fix_axes",
     "import_runtime",
     "load_model",
+    "operator_of",
     "parse_sizes",
+    "printable",
     "read_structure",
     "refusal",
+    "subgraphs",
     "summarize",
+    "text",
+    "value_of",
     "walk_nodes",
 ]

@@ -10,7 +10,10 @@ from .values import value_of
 
 
 def parse_sizes(words: str) -> dict[str, int]:
-    """`"batch:1, height:224"` as a dict. An equals sign does as well as a colon."""
+    """`words` such as "batch:1, height:224" as a dict. An equals sign does as well as a colon.
+
+    Raises ValueError for an item of another form, or a name that comes twice.
+    """
     sizes = {}
     for item in filter(str.strip, re.split("[,;，]", words)):
         found = re.fullmatch(r"\s*(\S.*?)\s*[:=：]\s*(\d+)\s*", item)
@@ -30,7 +33,10 @@ def check_sizes(sizes: Mapping[str, int], free_axes: Collection[str]) -> None:
 
 
 def fix_axes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> None:
-    """Replace the named free axes of the inputs by numbers, in place."""
+    """In the inputs of `model`, replace the free axes that `sizes` names by numbers, in place.
+
+    Raises ValueError for a name that is no free axis, or a size that cannot be.
+    """
     axes = [
         (name, dim)
         for info in real_inputs(model.graph)

@@ -25,7 +25,7 @@ class OnnxFileError(ValueError):
 
 
 def refusal(path: Path, cause: str) -> OnnxFileError:
-    """The error to raise about a file, with text from inside it made safe to print."""
+    """The error to raise about the file at `path`, with `cause` made safe to print."""
     return OnnxFileError(printable(f"Cannot use {path}: {cause}"))
 
 
@@ -70,7 +70,10 @@ def read_file(path: Path) -> tuple[onnx.ModelProto, tuple[Weight, ...]]:
 
 
 def read_structure(file: File) -> onnx.ModelProto:
-    """The model without its tensors of over 1 KB, which keep their names, types and shapes."""
+    """The model without its tensors of over 1 KB, which keep their names, types and shapes.
+
+    Raises OnnxFileError if `file` is missing, damaged or not ONNX.
+    """
     return read_file(Path(file).expanduser())[0]
 
 
@@ -85,7 +88,10 @@ def refuse_any(path: Path, problems: Sequence[str]) -> None:
 
 
 def check_file(file: File) -> onnx.ModelProto:
-    """As `read_structure`, but the weights must be there and the versions suit ONNX Runtime."""
+    """As `read_structure`, but the weights must be there and the versions suit ONNX Runtime.
+
+    Raises OnnxFileError with the first problem of `file`.
+    """
     path = Path(file).expanduser()
     model, weights = read_file(path)
     refuse_any(path, problems_of(path, model, weights))
@@ -93,7 +99,10 @@ def check_file(file: File) -> onnx.ModelProto:
 
 
 def load_model(file: File) -> onnx.ModelProto:
-    """The checked model with all its weights. Unlike `onnx.load`, it reads Hugging Face's links."""
+    """The checked model with all its weights. Unlike `onnx.load`, it reads Hugging Face's links.
+
+    Raises OnnxFileError if `file` fails `check_file`, or its weights are damaged.
+    """
     path = Path(file).expanduser()
     check_file(path)
     try:

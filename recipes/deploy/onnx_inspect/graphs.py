@@ -10,6 +10,7 @@ Scope = tuple[str, ...]
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
+    """The graphs inside `node`, such as an If, a Loop or a Scan, each with its attribute's name."""
     for attribute in node.attribute:
         for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
             yield text(attribute.name), graph
@@ -23,13 +24,18 @@ def _walk(nodes: Iterable[onnx.NodeProto], scope: Scope) -> Iterator[tuple[Scope
 
 
 def walk_nodes(model: onnx.ModelProto) -> Iterator[tuple[Scope, onnx.NodeProto]]:
-    """Every node, after the subgraphs or the function that it lies in; `()` for the main graph."""
+    """Yield (scope, node) for every node of `model`, those in subgraphs and functions too.
+
+    The scope names the subgraphs or the function that the node lies in, and is `()` in the main
+    graph.
+    """
     yield from _walk(model.graph.node, ())
     for function in model.functions:
         yield from _walk(function.node, (f"function {text(function.name)}",))
 
 
 def operator_of(node: onnx.NodeProto) -> str:
+    """The node's operator, after its domain unless that is ONNX's own."""
     domain = "" if node.domain in ("", "ai.onnx") else f"{text(node.domain)}::"
     return domain + text(node.op_type)
 
@@ -73,9 +79,9 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def dataflow(graph: onnx.GraphProto) -> tuple[dict[str, str], list[tuple[str, str]]]:
-    """Labels by id, and edges, for any drawing tool. Weights and Constant nodes are left out.
+    """The labels by id and the edges of `graph`, for any drawing tool.
 
-    The ids are "input 0", "node 0", "output 0" and so on.
+    The ids are "input 0", "node 0", "output 0" and so on. Weights and Constant nodes are left out.
     """
     labels, makers, readers = {}, {}, []
     for index, value in enumerate(real_inputs(graph)):

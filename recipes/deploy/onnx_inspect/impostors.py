@@ -1,6 +1,6 @@
 """What a file is, when it is not what its name says."""
 
-import codecs
+import json
 import re
 import zipfile
 from pathlib import Path
@@ -17,6 +17,9 @@ _BINARY = {
     rb"ftrt|ptrt": f"a TensorRT engine. {_ORIGINAL}",
     rb".{4}TFL3": "a TensorFlow Lite model. Convert it to ONNX first",
     rb"\x89HDF": "an HDF5 file, such as a Keras model. Convert it to ONNX first",
+    rb"\xff\xfe\x08\0": (
+        "a model re-encoded as UTF-16, as PowerShell's `>` does. Copy it as binary"
+    ),
     rb"GGUF": "a GGUF model. Export the original model to ONNX",
     rb"\x93NUMPY": "a NumPy array",
     rb"\0+\Z": "zeros at its start, as an unfinished download is. Fetch it again",
@@ -45,9 +48,8 @@ def _archive(path: Path) -> str:
 
 
 def _as_text(head: bytes) -> str | None:
-    wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = head.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    binary = re.search(r"[\0-\x08\x0e-\x1f]", text) or text.count("\ufffd") > len(text) / 4
+    text = head.decode(json.detect_encoding(head), errors="replace")
+    binary = not "".join(text.split()).isprintable() or text.count("\ufffd") > len(text) / 4
     return None if binary else text.strip()
 
 
@@ -62,8 +64,6 @@ def identify(path: Path) -> str | None:
     for pattern, what in _BINARY.items():
         if re.match(pattern, head, re.DOTALL):
             return what
-    if head.startswith(codecs.BOM_UTF16_LE + b"\x08\0"):
-        return "a model re-encoded as UTF-16, as PowerShell's `>` does. Copy it as binary"
     if (text := _as_text(head)) is None:
         return None
     known = (what for pattern, what in _TEXT.items() if re.match(pattern, text))

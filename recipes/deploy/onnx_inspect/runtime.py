@@ -13,7 +13,11 @@ _OLDEST_IR, _BEYOND_ANY = 3, 1000
 
 
 def import_runtime() -> Any:
-    """ONNX Runtime, whose official builds send telemetry unless told not to before they start."""
+    """ONNX Runtime, whose official builds send telemetry unless told not to before they start.
+
+    It returns the module, with telemetry off unless ORT_DISABLE_TELEMETRY says otherwise. Raises
+    ModuleNotFoundError, with what to install, if it is missing.
+    """
     quiet = os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1"
     try:
         import onnxruntime

@@ -26,6 +26,8 @@ def _some(items: list[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Summary:
+    """What `summarize` read from an ONNX file: its interface, operators and weights. Print it."""
+
     path: Path
     producer: str
     ir_version: int
@@ -44,19 +46,23 @@ class Summary:
 
     @property
     def nodes(self) -> int:
+        """The number of nodes, counted as in `operators`."""
         return self.operators.total()
 
     @property
     def weight_bytes(self) -> int:
+        """The size of all weights, inside the model's file or beside it."""
         return sum(weight.nbytes for weight in self.weights)
 
     @property
     def weight_files(self) -> tuple[Path, ...]:
+        """The other files that hold weights, and must be shipped with the model."""
         locations = dict.fromkeys(weight.location for weight in self.weights)
         return tuple(self.path.parent / location for location in locations if location)
 
     @property
     def free_axes(self) -> tuple[str, ...]:
+        """The names of the inputs' free axes, each once."""
         sizes = (size for value in self.inputs for size in value.shape or ())
         return tuple(dict.fromkeys(size for size in sizes if isinstance(size, str)))
 
@@ -93,7 +99,10 @@ class Summary:
 
 
 def summarize(file: File) -> Summary:
-    """Raises `OnnxFileError` only if the graph cannot be read; other lacks are its `problems`."""
+    """Describe the ONNX `file`, without loading its weights or running it.
+
+    Raises `OnnxFileError` only if the graph cannot be read; other lacks are its `problems`.
+    """
     path = Path(file).expanduser()
     model, weights = read_file(path)
     operators, nested = Counter[str](), 0

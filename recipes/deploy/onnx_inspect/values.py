@@ -11,7 +11,7 @@ _DTYPES |= {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64
 
 
 def text(name: str | bytes) -> str:
-    """Protocol buffers hand over a name that is not UTF-8 as bytes."""
+    """`name` as a string. Protocol buffers hand over a name that is not UTF-8 as bytes."""
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
@@ -21,12 +21,13 @@ def printable(name: str) -> str:
 
 
 def dtype_name(element_type: int) -> str:
+    """The name, such as "float32", for `element_type`, which is a number of `onnx.TensorProto`."""
     return _DTYPES.get(element_type, f"type {element_type}")
 
 
 @dataclass(frozen=True)
 class Value:
-    """An input or an output."""
+    """An input or an output, with the type and the shape that the file declares for it."""
 
     name: str
     dtype: str
@@ -56,6 +57,7 @@ def _type_name(proto: onnx.TypeProto) -> str:
 
 
 def value_of(info: onnx.ValueInfoProto) -> Value:
+    """The name, type and shape that `info`, an input or an output of a graph, declares."""
     name, tensor = text(info.name), info.type.tensor_type
 
     def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> int | str:

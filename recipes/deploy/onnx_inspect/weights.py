@@ -17,6 +17,8 @@ from .wire import NOT_LOADED
 
 @dataclass(frozen=True)
 class Weight:
+    """A stored tensor, without its values. `offset` is where it starts in its weights file."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]

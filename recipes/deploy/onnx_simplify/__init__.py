@@ -9,6 +9,6 @@ graph is written there instead, and `result.rolled_back` says why.
 
 # Needs from pip: onnxslim
 from .checked import Simplified, simplify
-from .trials import Unverifiable
+from .original import Original, Unverifiable
 
-__all__ = ["Simplified", "Unverifiable", "simplify"]
+__all__ = ["Original", "Simplified", "Unverifiable", "simplify"]

@@ -9,16 +9,19 @@ from typing import Any
 
 import onnx
 
+from ..compare_models import Close
 from ..onnx_compare import Mismatch
-from ..onnx_export.saving import publish, save, staging_folder
+from ..onnx_export import publish, save, staging_folder
 from ..onnx_inspect import OnnxFileError, Summary, fix_axes, load_model, summarize
-from .trials import Trial, largest_error, literal_session, run_trials
+from .original import Original, open_literally
 
 Simplifier = Callable[[onnx.ModelProto], onnx.ModelProto]
 
 
 @dataclass(frozen=True)
 class Simplified:
+    """What `simplify` did, and the sizes that it checked the result at. Print it."""
+
     before: Summary
     after: Summary
     """The file that was written."""
@@ -67,25 +70,20 @@ def _restore_labels(original: onnx.ModelProto, model: onnx.ModelProto) -> None:
 
 
 def _attempt(
-    original: onnx.ModelProto,
-    before: Summary,
-    path: Path,
-    simplifier: Simplifier,
-    trials: Sequence[Trial],
-    tolerance: float | None,
+    model: onnx.ModelProto, original: Original, path: Path, simplifier: Simplifier, judge: Close
 ) -> tuple[list[Path], float]:
     try:
-        model = simplifier(copy.deepcopy(original))
-        _restore_labels(original, model)
+        simplified = simplifier(copy.deepcopy(model))
+        _restore_labels(model, simplified)
     except Exception as error:
         raise Mismatch("runtime", f"the simplifier failed: {error!r}") from error
-    files = save(model, path)
+    files = save(simplified, path)
     try:
-        session = literal_session(path)
+        file, summary = open_literally(path, Path("the result"))
     except OnnxFileError as error:
         raise Mismatch("runtime", str(error).replace(str(path), "the result")) from error
-    _check_interface(before, session.summary)
-    return files, largest_error(session.run, trials, tolerance)
+    _check_interface(original.summary, summary)
+    return files, original.largest_error(file, judge)
 
 
 def simplify(
@@ -101,21 +99,26 @@ def simplify(
 
     Each of `examples` is what `Session.run` takes; without any, random inputs are used. Every free
     axis must run at two sizes, unless `sizes` fixes it for good, which lets more be folded.
+
+    `simplifier`, by default onnxslim, turns the model in `source` into another. If that fails or
+    differs, the original graph is written, and the result says why. `tolerance` is as for `Close`.
+    Raises Unverifiable if nothing could be checked, and ValueError if `target` would replace an
+    input.
     """
     before, target = summarize(source).require_usable(), Path(target).expanduser()
     _protect(before, target)
-    original = load_model(source)
-    fix_axes(original, sizes or {})
+    model = load_model(source)
+    fix_axes(model, sizes or {})
     with staging_folder(target) as folder:
         (folder / "original").mkdir()
         (folder / "simplified").mkdir()
-        files = save(copy.deepcopy(original), folder / "original" / target.name)
-        interface, trials = run_trials(files[0], before.path, examples)
+        files = save(model, folder / "original" / target.name)
+        original = Original(files[0], before.path, examples)
         largest, rolled_back = 0.0, None
         try:
             path = folder / "simplified" / target.name
-            files, largest = _attempt(original, interface, path, simplifier, trials, tolerance)
+            files, largest = _attempt(model, original, path, simplifier, Close(tolerance))
         except Mismatch as mismatch:
             rolled_back = str(mismatch)
         publish(files, target)
-    return Simplified(before, summarize(target), tuple(map(str, trials)), largest, rolled_back)
+    return Simplified(before, summarize(target), original.checked_at, largest, rolled_back)

@@ -8,8 +8,8 @@ Inputs are checked against the file before they run. torch is needed only for `S
 
 # Needs from pip: onnxruntime
 from .binding import Binding
-from .feeds import FeedError
+from .feeds import FeedError, named_inputs
 from .providers import ProviderError
 from .session import Session
 
-__all__ = ["Binding", "FeedError", "ProviderError", "Session"]
+__all__ = ["Binding", "FeedError", "ProviderError", "Session", "named_inputs"]

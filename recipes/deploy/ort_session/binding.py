@@ -1,4 +1,4 @@
-"""Run on PyTorch's own memory, with no copy in or out."""
+"""Run on PyTorch's own memory, with no copy in or out on the same device."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,11 @@ def _place(tensor: "Tensor") -> tuple[str, int, int, tuple[int, ...], int]:
 
 
 class Binding:
-    """Write into `inputs`, call `run`, read `outputs`. Each run overwrites the same outputs."""
+    """Write into `inputs`, call `run`, read `outputs`. Each run overwrites the same outputs.
+
+    `Session.bind` makes these, from its `session` and `device`. Raises FeedError for a tensor that
+    is empty, not contiguous or on another device.
+    """
 
     def __init__(
         self, session: Any, inputs: Mapping[str, "Tensor"], outputs: Sequence[Value], device: str
@@ -43,7 +47,10 @@ class Binding:
                 raise FeedError(
                     f"{name!r} must be contiguous and not empty: it is bound by address."
                 )
-            self._binding.bind_input(name, *_place(tensor))
+        self._places = {name: _place(tensor) for name, tensor in self.inputs.items()}
+        self._bind_inputs()
+        # An input that is read on another device, such as a shape, is copied as it is bound.
+        self._may_copy = session.get_providers() != ["CPUExecutionProvider"]
         for value in outputs:
             if not is_tensor(value) or not hasattr(torch, value.dtype):
                 raise FeedError(f"The output {value} cannot be a PyTorch tensor. Use run.")
@@ -60,11 +67,19 @@ class Binding:
                 self._binding.bind_output(value.name, *_place(self.outputs[-1]))
         self.run()
 
+    def _bind_inputs(self) -> None:
+        for name, place in self._places.items():
+            self._binding.bind_input(name, *place)
+
     def run(self) -> list["Tensor"]:
+        """Run on what `inputs` hold now, and return `outputs`, in the file's order."""
         if self._device.type == "cuda":
             import torch
 
             # ONNX Runtime has a stream of its own, and would not wait for PyTorch's writes.
             torch.cuda.current_stream(self._device).synchronize()
+        if self._may_copy:
+            self._bind_inputs()
+            self._binding.synchronize_inputs()
         self._session.run_with_iobinding(self._binding)
         return self.outputs

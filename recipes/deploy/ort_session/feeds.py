@@ -86,3 +86,22 @@ def check_layouts(layouts: Sequence[tuple[Value, str, Shape]], tie_axes: bool) -
                         f"The axis {axis!r} is {first} in {where} and {size} in {name}. "
                         "If the file only reuses the name, open it with tie_axes=False."
                     )
+
+
+def named_inputs(
+    given: Any, inputs: Sequence[Value], overridable: Sequence[str] = ()
+) -> dict[str, Any]:
+    """What `Session.run` takes, as arrays by name in the file's order. Raises `FeedError`.
+
+    `given` is one array, a list in the order of the file's `inputs`, or a dict. A dict may also
+    name the weights in `overridable`.
+    """
+    feed = dict.fromkeys(value.name for value in inputs) | by_name(given, inputs, overridable)
+    tensors = [value for value in inputs if is_tensor(value)]
+    arrays = {value.name: as_array(value.name, feed[value.name]) for value in tensors}
+    check_layouts([layout_of(value, arrays[value.name]) for value in tensors], tie_axes=False)
+    return feed | arrays
+
+
+def layout_of(value: Value, array: Any) -> tuple[Value, str, Shape]:
+    return value, "string" if array.dtype.kind in "OU" else array.dtype.name, array.shape

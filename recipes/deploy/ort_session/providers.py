@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from ..onnx_inspect import import_runtime
@@ -18,7 +19,9 @@ from ..onnx_inspect import import_runtime
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 _LIBRARIES = {CUDA: "cuda", TENSORRT: "tensorrt"}
-_PROBE = '<ir_version: 8, opset_import: ["": 13]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
+# cuDNN may be opened only when a convolution runs.
+_PROBE = """<ir_version: 8, opset_import: ["": 13]>
+    g (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { y = Conv(x, x) }"""
 
 
 class ProviderError(RuntimeError):
@@ -104,6 +107,7 @@ def failure_of(provider: Provider) -> ProviderError | None:
     try:
         probe = import_runtime().InferenceSession(model, None, provider.chain(), enable_fallback=0)
         if provider.name in probe.get_providers():
+            probe.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
             return None
         cause = "ONNX Runtime fell back to the CPU, and its log on standard error says why."
     except Exception as error:  # its exceptions share no base class

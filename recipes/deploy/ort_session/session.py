@@ -6,16 +6,21 @@ from typing import Any
 
 from ..onnx_inspect import import_runtime, refusal, summarize
 from .binding import Binding, dtype_of
-from .feeds import FeedError, as_array, by_name, check_layouts, is_tensor
+from .feeds import FeedError, as_array, by_name, check_layouts, is_tensor, layout_of
 from .providers import CPU, ProviderError, failure_of, find_provider
 
 
 class Session:
-    """`provider` is "cpu", "cuda", "cuda:1", "tensorrt" or any other that ONNX Runtime knows.
+    """An ONNX `file`, opened on the `provider` that you ask for or not at all, with checked inputs.
 
-    With `cpu_nodes=False`, even single nodes may not be left to the CPU. `tie_axes` holds axes of
-    one name to one size. `options` is a `SessionOptions`, which the other settings are added to.
-    `raw` is the `InferenceSession`, and `summary` describes the file.
+    `provider` is "cpu", "cuda", "cuda:1", "tensorrt" or any other that ONNX Runtime knows, and
+    `provider_options` go to it. `threads` share one operator. With `cpu_nodes=False`, even single
+    nodes may not be left to the CPU. `tie_axes` holds axes of one name to one size. `options` is a
+    `SessionOptions`, which the other settings are added to.
+
+    `raw` is the `InferenceSession`, and `summary` describes the file. Raises ProviderError rather
+    than fall back to the CPU, OnnxFileError for a bad file, and ValueError for fewer than one
+    thread.
     """
 
     def __init__(
@@ -64,12 +69,14 @@ class Session:
 
     @property
     def provider(self) -> str:
+        """The provider in use, such as "CPUExecutionProvider"."""
         return str(self.raw.get_providers()[0])
 
     def run(self, inputs: Any) -> list[Any]:
         """The outputs in the file's order, for one array, a list in that order, or a dict.
 
-        Tensors do as well as arrays. A wrong type or shape raises `FeedError`: nothing is cast.
+        Tensors do as well as arrays. A wrong type or shape raises `FeedError`: nothing is cast. A
+        failure inside the model raises RuntimeError.
         """
         feed = by_name(inputs, self.summary.inputs, self._overridable)
         given = []
@@ -77,8 +84,7 @@ class Session:
             array = feed[value.name] = as_array(value.name, feed[value.name])
             given.append((value, array.dtype, array.shape))
         if given != self._last_accepted:
-            named = [(v, "string" if t.kind in "OU" else t.name, shape) for v, t, shape in given]
-            check_layouts(named, self._tie_axes)
+            check_layouts([layout_of(v, feed[v.name]) for v in self._tensors], self._tie_axes)
             self._last_accepted = given
         try:
             outputs: list[Any] = self.raw.run(self._outputs, feed)
@@ -89,7 +95,10 @@ class Session:
         return outputs
 
     def bind(self, inputs: Any) -> Binding:
-        """Tie the session to PyTorch tensors on its device, for many runs at one shape."""
+        """Tie the session to PyTorch tensors on its device, for many runs at one shape.
+
+        `inputs` are as for `run`, but must be tensors. Raises FeedError if they do not fit.
+        """
         feed = by_name(inputs, self.summary.inputs, self._overridable)
         for name, tensor in feed.items():
             if not hasattr(tensor, "data_ptr"):

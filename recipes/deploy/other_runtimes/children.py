@@ -1,5 +1,6 @@
 """Run native tools where a crash or a hang cannot take the caller with it."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -7,11 +8,13 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
@@ -19,7 +22,10 @@ _COMPLAINT = re.compile(r"(?i)error|fail|support|unknown|not exist|ignore|no con
 
 
 class ConversionError(RuntimeError):
-    """A converter or a runtime refused, crashed or hung. `log` is all that it printed."""
+    """A converter or a runtime refused, crashed or hung.
+
+    The message says which, and `log` is all that it printed.
+    """
 
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(message)
@@ -33,24 +39,38 @@ def complaints(log: str) -> str:
     return " / ".join(line[:200] for line in list(dict.fromkeys(telling))[-3:])
 
 
+def _kill_tree(root: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        root.wait()
+
+
 def run_tool(what: str, command: Sequence[str | Path], folder: Path, timeout: float) -> str:
     """Return the log. Tools get bare file names, since some cannot open a path beyond ASCII."""
-    try:
-        done = subprocess.run(
+    # A pipe would stay open for as long as anything that the tool started is alive.
+    with tempfile.TemporaryFile() as output:
+        tool = psutil.Popen(
             command,
             cwd=folder,
             env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},  # pnnx has ONNX Runtime built in
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=timeout,
+            stdout=output,
+            stderr=output,
         )
-    except subprocess.TimeoutExpired as expired:
-        log = (expired.output or b"").decode(errors="replace")
-        raise ConversionError(f"{what} was stopped after {timeout:g} s.", log) from None
-    log = _COLOUR_CODE.sub("", done.stdout.decode(errors="replace"))
-    if done.returncode:
-        how = f"crashed ({signal.strsignal(-done.returncode)})" if done.returncode < 0 else "failed"
+        try:
+            status = int(tool.wait(timeout))
+        except psutil.TimeoutExpired:
+            status = None
+        finally:
+            _kill_tree(tool)
+        output.seek(0)
+        log = _COLOUR_CODE.sub("", output.read().decode(errors="replace"))
+    if status is None:
+        raise ConversionError(f"{what} was stopped after {timeout:g} s.", log)
+    if status:
+        how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
         raise ConversionError(f"{what} {how}: {complaints(log) or 'it printed nothing'}", log)
     return log
 

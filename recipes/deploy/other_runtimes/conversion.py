@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..compare_models import Close, Kind, outputs_of
 from ..onnx_compare import Mismatch
-from ..onnx_export.saving import save
+from ..onnx_export import save
 from ..onnx_inspect import Value, fix_axes, load_model
-from ..onnx_simplify.trials import Trial, largest_error, run_trials
-from ..ort_session.feeds import as_array, by_name, check_layouts, is_tensor
+from ..onnx_simplify import Original
+from ..ort_session import named_inputs
 from .children import ConversionError, complaints, run_pnnx, run_worker
+from .profiles import Ranges, profile_of
 
 Arrays = list[NDArray[Any]]
 _PACKAGES_AND_FILES = {
@@ -26,6 +28,9 @@ _PACKAGES_AND_FILES = {
     "tensorrt": (["tensorrt"], ["model.engine"]),
 }
 RUNTIMES = tuple(_PACKAGES_AND_FILES)
+_LARGE_INTEGERS = (Kind.BEYOND_FLOAT32, Kind.BEYOND_INT32)
+_SLACK = 8
+"""These runtimes approximate exp, erf and their kin more coarsely than ONNX Runtime does."""
 
 
 def _as_declared(array: NDArray[Any], value: Value) -> NDArray[Any]:
@@ -37,6 +42,8 @@ def _as_declared(array: NDArray[Any], value: Value) -> NDArray[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Converted:
+    """What `convert` returns: a model for another runtime, and the sizes that it was checked at."""
+
     runtime: str
     folder: Path
     inputs: tuple[Value, ...]
@@ -48,6 +55,7 @@ class Converted:
 
     @property
     def files(self) -> list[Path]:
+        """The files to ship."""
         return [self.folder / name for name in _PACKAGES_AND_FILES[self.runtime][1]]
 
     def run(self, inputs: Any) -> Arrays:
@@ -55,10 +63,7 @@ class Converted:
         return self._run_all([self._arrays(inputs)])[0]
 
     def _arrays(self, inputs: Any) -> Arrays:
-        feed = by_name(inputs, self.inputs, ())
-        given = [(value, as_array(value.name, feed[value.name])) for value in self.inputs]
-        check_layouts([(value, a.dtype.name, a.shape) for value, a in given], tie_axes=False)
-        return [array for _, array in given]
+        return list(named_inputs(inputs, self.inputs).values())
 
     def _job(self, step: str, **details: Any) -> dict[str, Any]:
         names = {"inputs": [v.name for v in self.inputs], "outputs": [v.name for v in self.outputs]}
@@ -81,27 +86,31 @@ class Converted:
             return results
 
 
-def _write_files(model: Converted, feeds: Sequence[Arrays]) -> None:
+def _write_files(model: Converted, feeds: Sequence[Arrays], ranges: Ranges) -> None:
     what = f"Converting for {model.runtime}"
+    profile = profile_of(model.inputs, [[a.shape for a in feed] for feed in feeds], ranges)
     if model.runtime == "ncnn":
         log = run_pnnx(feeds, model.folder, model.timeout)
     else:
-        job = model._job("convert", shapes=[[array.shape for array in feed] for feed in feeds])
-        log = run_worker(what, job, model.folder, model.timeout)
+        log = run_worker(what, model._job("convert", profile=profile), model.folder, model.timeout)
     if not all(file.exists() for file in model.files):
         raise ConversionError(f"{what} exited 0 and wrote no model: {complaints(log)}", log)
 
 
-def _checked(model: Converted, trials: Sequence[Trial], tolerance: float | None) -> Converted:
-    feeds = [model._arrays(trial.inputs) for trial in trials]
-    _write_files(model, feeds)
-    results = iter(model._run_all(feeds))
+def _checked(
+    model: Converted, original: Original, tolerance: float | None, ranges: Ranges
+) -> Converted:
+    feeds = [model._arrays(probe.make()) for probe in original.probes]
+    _write_files(model, feeds[: len(original.checked_at)], ranges)
+    results = iter(model._run_all(feeds))  # one process for all the probes
     try:
-        error = largest_error(lambda _: next(results), trials, tolerance)
+        error = original.largest_error(
+            lambda _: outputs_of(next(results)), Close(tolerance, _SLACK)
+        )
     except Mismatch as mismatch:
         message = f"{model.runtime} converted and ran it, but {mismatch}"
         raise Mismatch(mismatch.kind, message) from None
-    return dataclasses.replace(model, checked_at=tuple(map(str, trials)), error=error)
+    return dataclasses.replace(model, checked_at=original.checked_at, error=error)
 
 
 def _require(runtime: str) -> None:
@@ -118,6 +127,7 @@ def convert(
     *,
     examples: Sequence[Any] = (),
     sizes: Mapping[str, int] | None = None,
+    ranges: Ranges | None = None,
     tolerance: float | None = None,
     timeout: float = 600,
 ) -> Converted:
@@ -125,7 +135,15 @@ def convert(
 
     Raises `ConversionError` if a tool fails, and `Mismatch` if it succeeds and is wrong. Without
     `examples`, random inputs are used. Every free axis must run at two sizes, unless `sizes` fixes
-    it. `timeout` is in seconds, for each child process.
+    it. These runtimes may compute integers in 32 bits or in floats, and integers beyond 2**24 are
+    tried only if an example holds one. `timeout` is in seconds, for each child process.
+
+    A TensorRT engine accepts only sizes between the least and the greatest that were tried.
+    `ranges`, such as {"batch": (1, 64)}, widens that. Only `examples` add sizes that are checked.
+
+    `runtime` is "openvino", "mnn", "ncnn" or "tensorrt", and `tolerance` is as for `Close`. Raises
+    ValueError for another runtime or an input that is no tensor of numbers, ModuleNotFoundError if
+    the runtime is not installed, and FileExistsError unless the folder is new or empty.
     """
     source, target = Path(file).expanduser(), Path(folder).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -137,12 +155,14 @@ def convert(
     with tempfile.TemporaryDirectory(prefix=".convert-", dir=target.parent) as scratch:
         # Converters write beside their input, so they are given a copy.
         work, kept = Path(scratch), Path(scratch, "kept")
-        summary, trials = run_trials(save(model, work / "model.onnx")[0], source, examples)
+        copy = save(model, work / "model.onnx")[0]
+        original = Original(copy, source, examples, skip=_LARGE_INTEGERS)
+        summary = original.summary
         for value in (*summary.inputs, *summary.outputs):
-            if not is_tensor(value) or value.dtype == "string":
+            if " " in value.dtype or value.dtype == "string":
                 raise ValueError(f"Only tensors of numbers can be passed, and it has {value}.")
         staged = Converted(runtime, work, summary.inputs, summary.outputs, timeout)
-        staged = _checked(staged, trials, tolerance)
+        staged = _checked(staged, original, tolerance, ranges or {})
         kept.mkdir()
         for made in staged.files:
             made.rename(kept / made.name)

@@ -1,7 +1,8 @@
 """What TensorRT's ONNX parser documents that it rejects, checked without TensorRT or a GPU.
 
-The limits are those of docs/operators.md in onnx/onnx-tensorrt, for TensorRT 10.0. Later releases
-lift some. A file with no findings can still fail to build.
+The limits are those of docs/operators.md in onnx/onnx-tensorrt, for TensorRT 10.15, less two that
+its source does not have: cubic Resize and 1-D pooling. Later releases lift some, and earlier ones
+have more. A file with no findings can still fail to build.
 """
 
 import contextlib
@@ -12,26 +13,33 @@ from typing import Any
 
 import onnx
 
-from ..onnx_inspect import read_structure, walk_nodes
-from ..onnx_inspect.graphs import operator_of, subgraphs
-from ..onnx_inspect.values import dtype_name, printable, text, value_of
+from ..onnx_inspect import (
+    dtype_name,
+    operator_of,
+    printable,
+    read_structure,
+    subgraphs,
+    text,
+    value_of,
+    walk_nodes,
+)
 
-_OPSETS = range(9, 21)
+_OPSETS = range(9, 25)
 _UNSUPPORTED = """
-    AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow
-    CenterCropPad Col2Im Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear
-    HammingWindow HannWindow ImageDecoder MatMulInteger MaxRoiPool MaxUnpool MelWeightMatrix
-    Multinomial NegativeLogLikelihoodLoss Optional OptionalGetElement OptionalHasElement
-    QLinearConv QLinearMatMul RegexFullMatch STFT SequenceAt SequenceConstruct SequenceEmpty
-    SequenceErase SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss
-    SplitToSequence StringConcat StringNormalizer StringSplit TfIdfVectorizer Unique
+    AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad
+    Col2Im Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear ImageDecoder
+    MatMulInteger MaxRoiPool MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss
+    Optional OptionalGetElement OptionalHasElement QLinearConv QLinearMatMul RegexFullMatch
+    SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength
+    SequenceMap SoftmaxCrossEntropyLoss SplitToSequence StringConcat StringNormalizer
+    StringSplit Swish TfIdfVectorizer Unique
 """
 _BEYOND_ONNX = {"ImageScaler", "ParametricSoftplus", "ScaledTanh"}
 _TYPES = {"float64", "float32", "float16", "bfloat16", "int64", "int32", "int8", "int4", "uint8"}
-_TYPES |= {"bool", "float8e4m3fn"}
+_TYPES |= {"bool", "float8e4m3fn", "float4e2m1"}
 _ATTRIBUTE_VALUES: dict[str, dict[str, set[Any]]] = {
     "Resize": {
-        "mode": {"nearest", "linear"},
+        "mode": {"nearest", "linear", "cubic"},
         "antialias": {0},
         "keep_aspect_ratio_policy": {"stretch"},
         "coordinate_transformation_mode": {
@@ -39,18 +47,24 @@ _ATTRIBUTE_VALUES: dict[str, dict[str, set[Any]]] = {
             *("asymmetric", "align_corners"),
         },
     },
+    "Attention": {"softcap": {0}, "qk_matmul_output_mode": {0}},
+    "TensorScatter": {"axis": {-2, 2}},
     "ScatterND": {"reduction": {"none"}},
     "TopK": {"sorted": {1}},
     "LSTM": {"input_forget": {0}, "layout": {0}},
     "Constant": {"sparse_value": set(), "value_string": set(), "value_strings": set()},
 }
-_CONSTANT_INPUTS = {"Slice": 3, "Pad": 3, "CumSum": 1, "Squeeze": 1, "Unsqueeze": 1, "Dropout": 2}
-_ONE_OUTPUT = {"MaxPool", "LayerNormalization"}
+_STORED_INPUTS = {"Dropout": [2], "STFT": [1, 2]}
+_AXES_KNOWN_AT_BUILD = {"CumSum", "Squeeze", "Unsqueeze"}
+_ONE_OUTPUT = {"MaxPool", "LayerNormalization", "Attention"}
+_FOUR_AXES = {"GridSample", "Attention", "TensorScatter"}
 _MAX_TOP_K = 3839
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A part of a file that breaks one of TensorRT's documented limits."""
+
     where: str
     """A node's name or first output, an input, an output, or "the model"."""
     operator: str
@@ -75,6 +89,10 @@ class _Facts:
             if node.op_type == "Constant" and node.output and node.attribute:
                 self.constants[node.output[0]] = onnx.helper.get_attribute_value(node.attribute[0])
         self.arguments = {name for function in model.functions for name in function.input}
+        self.fed = {value.name for value in model.graph.input} - set(self.constants)
+        for node in nodes:
+            if node.op_type not in ("Shape", "Size") and self.fed.intersection(node.input):
+                self.fed.update(filter(None, node.output))
 
     def numbers(self, name: str) -> list[Any]:
         """Empty unless the value is a constant that is small enough to have been read."""
@@ -103,11 +121,8 @@ def _attribute_problems(node: onnx.NodeProto) -> Iterator[str]:
             yield f"{name}={attributes[name]} is not supported"
     if kind in ("AveragePool", "MaxPool", "LpPool") and set(attributes.get("dilations", ())) - {1}:
         yield "dilations must all be 1"
-    if kind in ("AveragePool", "MaxPool") and len(attributes.get("kernel_shape", [1, 1])) not in (
-        2,
-        3,
-    ):
-        yield "only 2-D and 3-D pooling are supported"
+    if kind in ("AveragePool", "MaxPool") and len(attributes.get("kernel_shape", ())) > 3:
+        yield "pooling is supported up to 3-D"
     if kind in ("RNN", "GRU", "LSTM") and attributes.get("direction") == "bidirectional":
         yield from _unequal_halves(
             attributes.get("activations", []), "activations in both directions"
@@ -123,10 +138,14 @@ def _unequal_halves(items: list[Any], what: str) -> Iterator[str]:
 
 def _operand_problems(node: onnx.NodeProto, facts: _Facts) -> Iterator[str]:
     kind, operands = node.op_type, dict(enumerate(node.input))
-    position = 1 if kind.startswith("Reduce") else _CONSTANT_INPUTS.get(kind, -1)
-    name = operands.get(position)
-    if name and name not in facts.constants and name not in facts.arguments:
-        yield f"its input {name!r} must be a constant"
+    for position in [1] if kind.startswith("Reduce") else _STORED_INPUTS.get(kind, []):
+        name = operands.get(position)
+        if name and name not in facts.constants and name not in facts.arguments:
+            yield f"its input {name!r} must be a constant"
+    if kind in _AXES_KNOWN_AT_BUILD and operands.get(1) in facts.fed:
+        yield f"its input {operands[1]!r} must be a constant"
+    if kind == "Attention" and any(node.input[4:]):
+        yield "past_key, past_value and nonpad_kv_seqlen are not supported"
     if kind in _ONE_OUTPUT and any(node.output[1:]):
         yield "only its first output is supported"
     if kind == "TopK":
@@ -136,7 +155,7 @@ def _operand_problems(node: onnx.NodeProto, facts: _Facts) -> Iterator[str]:
     if kind in ("QuantizeLinear", "DequantizeLinear") and any(facts.numbers(operands.get(2, ""))):
         yield "the zero point must be 0"
     shape = facts.shapes.get(operands.get(0, ""))
-    if kind == "GridSample" and shape and len(shape) != 4:
+    if kind in _FOUR_AXES and shape and len(shape) != 4:
         yield "only 4-D input is supported"
     if kind == "EyeLike" and any(isinstance(size, str) for size in shape or ()):
         yield "its input must have a fixed shape"
@@ -153,7 +172,11 @@ def _node_problems(node: onnx.NodeProto, facts: _Facts, unsupported: set[str]) -
 
 
 def tensorrt_findings(file: str | os.PathLike[str]) -> list[Finding]:
-    """Everything in the file, its subgraphs and its functions that breaks a documented limit."""
+    """Everything in the file, its subgraphs and its functions that breaks a documented limit.
+
+    It only reads `file`, so it needs neither TensorRT nor a GPU, and an empty list is no promise
+    that an engine builds. Raises OnnxFileError if the file cannot be read.
+    """
     model, findings = read_structure(file), []
     for entry in model.opset_import:
         if entry.domain in ("", "ai.onnx") and entry.version not in _OPSETS:

@@ -113,9 +113,8 @@ def convert_tensorrt(job: Job) -> None:
         sys.exit("\n".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
     config.clear_flag(tensorrt.BuilderFlag.TF32)
     profile = builder.create_optimization_profile()
-    for name, shapes in zip(job["inputs"], zip(*job["shapes"], strict=True), strict=True):
-        sizes = list(zip(*shapes, strict=True))
-        profile.set_shape(name, list(map(min, sizes)), shapes[0], list(map(max, sizes)))
+    for name, shapes in job["profile"].items():
+        profile.set_shape(name, *shapes)
     config.add_optimization_profile(profile)
     engine = builder.build_serialized_network(network, config)
     if engine is None:
@@ -141,7 +140,7 @@ def load_tensorrt(job: Job) -> Run:
         tensors = {}
         for name, array in zip(job["inputs"], arrays, strict=True):
             if not context.set_input_shape(name, array.shape):
-                sys.exit(f"Error: the engine was not built for {name} of shape {array.shape}")
+                sys.exit(f"Error: {name} of shape {array.shape} is outside the engine's ranges")
             tensors[name] = on_gpu(name, array)
         for name in job["outputs"]:
             shape = tuple(context.get_tensor_shape(name))

@@ -6,7 +6,8 @@
 This is testing, not proof: the file has matched the eager model on the probes in the report.
 """
 
+from ..compare_models import Finding
 from .pipeline import verified_export
-from .report import Finding, ProbeResult, Report
+from .report import ProbeResult, Report
 
 __all__ = ["Finding", "ProbeResult", "Report", "verified_export"]

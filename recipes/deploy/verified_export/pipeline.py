@@ -1,136 +1,167 @@
 """Probe, export, verify, and publish only what passed."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
-import onnx
+import onnx_ir as ir
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..onnx_compare import Example
-from ..onnx_compare.running import require_onnxruntime
-from ..onnx_compare.trees import UnsupportedOutput, map_tensors
-from ..onnx_export.exporters import Exporter
-from ..onnx_export.saving import publish, staging_folder
-from ..onnx_export.signature import DynamicAxes, Signature
-from . import explain
-from .attempts import Attempts
-from .conditions import Condition
-from .graph_edits import add_checks
-from .places import place_of_error
-from .probes import Probe, Probes
-from .reference import Reference, first_random_call, is_random, keeps_state
-from .report import Finding, ProbeResult, Report
-from .restriction import untested_assumptions
-from .search import Outcome, Search
-from .verifier import Candidate, Verifier
+from ..compare_models import (
+    DynamicAxes,
+    Eager,
+    Example,
+    Fault,
+    Feeds,
+    Finding,
+    FreeAxes,
+    Loop,
+    Outcome,
+    Probe,
+    Ranges,
+    Signature,
+    Tensors,
+    UnsupportedOutput,
+    Verification,
+    find_axes,
+    is_weak,
+    map_tensors,
+    place_of_error,
+    sizes_of,
+)
+from ..onnx_export import Exporter, publish, staging_folder
+from ..onnx_inspect import import_runtime
+from .diagnosis.eager_runs import first_random_call, is_random, keeps_state
+from .diagnosis.explain import brief, finding, untested_branch, unverified_axis
+from .report import ProbeResult, Report
+from .search import Choice, Search
+from .sizes.conditions import Condition
+from .sizes.graph_edits import add_checks
+from .sizes.restriction import untested_assumptions
+from .tracing.attempts import Attempts
+from .tracing.unwrapping import plain_copy
+from .trials import Candidate, Trials
 
-Ranges = Mapping[str, tuple[int, int]]
 
-
-def _check_ranges(ranges: Ranges, signature: Signature, others: list[list[Tensor]]) -> None:
+def _check_ranges(ranges: Ranges, signature: Signature, examples: list[Tensors]) -> None:
     for name, (low, high) in ranges.items():
         if name not in signature.sizes:
             known = ", ".join(signature.sizes) or "none"
             raise ValueError(f"{name!r} has a range but is no dynamic axis; those are: {known}")
-        for tensors in [signature.tensors, *others]:
-            if not 1 <= low <= (size := signature.sizes_of(tensors)[name]) <= high:
+        for size in (sizes_of(example, signature.axes)[name] for example in examples):
+            if not 1 <= low <= size <= high:
                 raise ValueError(f"an example has {name} {size}, outside its range {low} to {high}")
 
 
-def _probe(probes: Probes, others: list[list[Tensor]]) -> Finding | None:
+def _weak_reference(why: str) -> Finding:
+    return finding("export-weak-reference", f"No probe can prove a match: {why}")
+
+
+def _probe(trials: Trials) -> Finding | None:
     """Make the probes, and return what rules out any export of this model."""
-    reference, example = probes.reference, probes.signature.example
-    if is_random(reference, example, probes.outputs(probes.example)):
+    eager, example = trials.eager, trials.example
+    if is_random(eager, example):
         cause = "The model gives other outputs on each run, even in eval mode"
-        return explain.finding("export-random", cause, first_random_call(reference, example))
-    if keeps_state(reference, example):
+        return finding("export-random", cause, first_random_call(eager, example))
+    if keeps_state(eager, example):
         cause = "A second call gives other outputs than the first, and a file keeps no state"
-        return explain.finding("export-stateful", cause)
-    for number, tensors in enumerate(others, 2):
-        probes.add_example(tensors, f"example {number}")
-    probes.add_standard()
-    return _weak_reference(probes)
-
-
-def _weak_reference(probes: Probes) -> Finding | None:
-    # Scaling the input by 255 can wake a dead network, but that says little about the example.
-    if any(probe.given or "times" not in probe.values for probe in probes.usable):
-        return None
-    return explain.finding(
-        "export-weak-reference", f"No probe can prove a match: {probes.example.dropped}"
-    )
-
-
-def _with_checks(
-    outcome: Outcome, conditions: list[Condition], attempts: Attempts, verifier: Verifier
-) -> Candidate:
-    """The chosen file with the conditions built in, and tested again."""
-    assert outcome.candidate, "there is a file to restrict"
-    model = onnx.load(outcome.candidate.files[0], format="protobuf")
-    add_checks(model, attempts.probes.signature, conditions)
-    checked = replace(outcome.candidate, files=attempts.store(model), results={})
-    verifier.failures(checked)
-    return checked
+        return finding("export-stateful", cause)
+    trials.maker.add_values()
+    trials.maker.add_sizes()
+    if all(probe.foreign or is_weak(eager(probe.make())) for probe in trials.probes):
+        return _weak_reference("the eager model's outputs are too near zero")
+    return None
 
 
 def _result(
-    probe: Probe, candidate: Candidate | None, conditions: Sequence[Condition]
+    probe: Probe, trials: Trials, candidate: Candidate | None, conditions: Sequence[Condition]
 ) -> ProbeResult:
-    if probe.dropped:
-        return ProbeResult(probe.sizes, probe.values, "dropped", probe.dropped)
-    if candidate is None or probe not in candidate.results:
-        return ProbeResult(probe.sizes, probe.values, "not run")
-    mismatch = candidate.results[probe]
-    if mismatch is None:
-        return ProbeResult(probe.sizes, probe.values, "matched")
-    broken = [str(c) for c in conditions if not c.holds(probe.sizes) and str(c) in str(mismatch)]
-    if broken:
-        return ProbeResult(probe.sizes, probe.values, "blocked", broken[0])
-    return ProbeResult(probe.sizes, probe.values, "failed", explain.brief(str(mismatch)))
+    sizes, result = dict(probe.sizes), candidate.results.get(probe) if candidate else None
+    if error := trials.maker.rejected.get(probe):
+        return ProbeResult(sizes, probe.values, "dropped", f"the eager model raises {error}")
+    if result is None:
+        return ProbeResult(sizes, probe.values, "not run")
+    broken = [condition for condition in conditions if not condition.holds(sizes)]
+    if broken and result.judgement.fault is Fault.RUNTIME:
+        return ProbeResult(sizes, probe.values, "blocked", str(broken[0]))
+    return ProbeResult.of(result)
 
 
-def _refusal(probes: Probes, findings: list[Finding], last: Candidate | None = None) -> Report:
-    return Report("refused", [], [_result(probe, last, []) for probe in probes.all], findings)
+def _report(
+    trials: Trials,
+    findings: list[Finding],
+    candidate: Candidate | None = None,
+    conditions: Sequence[Condition] = (),
+) -> Report:
+    """What was measured, as a refusal."""
+    results = [_result(probe, trials, candidate, conditions) for probe in trials.maker.probes]
+    measured = Verification(tuple(candidate.results.values()) if candidate else ())
+    evidence = measured.outputs(), measured.notes(), *trials.maker.kinds()
+    return Report("refused", [], results, findings, [], [], *evidence)
 
 
-def _conclude(outcome: Outcome, attempts: Attempts, verifier: Verifier, path: Path) -> Report:
-    probes, candidate = attempts.probes, outcome.candidate
-    if weak := _weak_reference(probes):
-        return _refusal(probes, [weak])
+def _conclude(choice: Choice, attempts: Attempts, loop: Loop | None, path: Path) -> Report:
+    trials, candidate, sizes = attempts.trials, choice.candidate, attempts.trials.example.sizes
     if candidate is None:
-        first = [c for c in attempts.candidates if c.traced_at is probes.example]
-        return _refusal(probes, outcome.findings, first[-1] if first else None)
+        first = [c for c in attempts.candidates if c.traced_at is trials.example]
+        return _report(trials, choice.findings, first[-1] if first else None)
 
-    untested = untested_assumptions(probes, attempts.conditions.values())
-    unvaried = [axis for axis in probes.example.sizes if axis not in probes.varied_axes()]
-    findings = [*outcome.findings, *map(explain.untested_branch, untested)]
-    findings += [explain.unverified_axis(axis, probes) for axis in unvaried]
-    conditions = [*outcome.conditions, *untested]
-    conditions += [Condition(f"{axis} == {probes.example.sizes[axis]}") for axis in unvaried]
+    untested = untested_assumptions(trials, attempts.conditions.values())
+    unvaried = [axis for axis in sizes if axis not in trials.varied_axes()]
+    findings = [*choice.findings, *map(untested_branch, untested)]
+    findings += [unverified_axis(axis, trials) for axis in unvaried]
+    conditions = [*choice.conditions, *untested]
+    conditions += [Condition(f"{axis} == {sizes[axis]}") for axis in unvaried]
     is_restricted = bool(conditions)
-    for axis, (low, high) in probes.ranges.items():
+    for axis, (low, high) in trials.maker.ranges.items():
         conditions += [Condition(f"{axis} <= {low - 1}", truth=False)] * (low > 1)
         conditions.append(Condition(f"{axis} <= {high}"))
-    conditions = list(dict.fromkeys(conditions))
-    if conditions:
-        candidate = _with_checks(outcome, conditions, attempts, verifier)
+    if conditions := list(dict.fromkeys(conditions)):
+        trials.close()
+        add_checks(model := ir.load(candidate.files[0], "protobuf"), trials.signature, conditions)
+        candidate = replace(candidate, files=attempts.store(model), results={})
+        del model
+    trials.failures(candidate)
+    looped = loop.verify(trials.file_of(candidate)) if loop else Verification(())
+    trials.close()
 
-    results = [_result(probe, candidate, conditions) for probe in probes.all]
-    if failed := [one for one in results if one.result in ("failed", "not run")]:
+    report = _report(trials, findings, candidate, conditions)
+    if failed := [one for one in report.probes if one.result == "failed"]:
         cause = f"With its checks built in, the file fails at {failed[0].sizes}: {failed[0].note}"
-        return Report("refused", [], results, [*findings, explain.finding("export-failed", cause)])
-    verifier.close()
-    return Report(
-        "restricted" if is_restricted else "verified",
-        publish(candidate.files, path),
-        results,
-        findings,
-        [*probes.reference.repairs, *candidate.repairs],
-        [str(condition) for condition in conditions],
+        return replace(report, findings=[*findings, finding("export-failed", cause)])
+    report = replace(report, probes=[*report.probes, *map(ProbeResult.of, looped.results)])
+    if looped.failures:
+        probe, note = looped.failures[0].probe, brief(looped.failures[0].judgement.note)
+        cause = f"Single calls match, but in {probe}, counting the outputs of all calls, {note}"
+        return replace(report, findings=[finding("export-loop", cause), *findings])
+    matched = [one for one in candidate.results.values() if one.outcome is Outcome.MATCHED]
+    if Verification(tuple(matched)).proves_nothing:
+        return replace(report, findings=[_weak_reference("ties or rounding decide the outputs")])
+    return replace(
+        report,
+        verdict="restricted" if is_restricted else "verified",
+        files=publish(candidate.files, path),
+        repairs=candidate.repairs,
+        conditions=[str(condition) for condition in conditions],
     )
+
+
+@contextlib.contextmanager
+def _running_the_examples() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedOutput:
+        raise
+    except Exception as error:
+        if (place := place_of_error(error)) is None and isinstance(error, ValueError):
+            raise
+        where = f" at {place.line[0]}:{place.line[1]}" if place and place.line else ""
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"the eager model fails on an example{where}: {cause}") from error
 
 
 def verified_export(
@@ -138,9 +169,10 @@ def verified_export(
     example: Example,
     path: str | os.PathLike[str],
     *,
-    dynamic: DynamicAxes | None = None,
+    dynamic: DynamicAxes | Literal["auto"] | None = None,
     more_examples: Sequence[Example] = (),
     ranges: Ranges | None = None,
+    state: Feeds | None = None,
     exporters: Sequence[Exporter] = ("dynamo", "legacy"),
     time_limit: float = 40,
     progress: Callable[[str | None, str], object] | None = None,
@@ -148,11 +180,17 @@ def verified_export(
     """Export `model` to `path` if a file can be found that matches it. The model is not changed.
 
     `dynamic` is {argument's name or position: {axis: name}}; axes with one name are tied.
+    With "auto", the axes and their ranges are found by experiment.
+    `state` is {output: input} for a model whose outputs feed its next call; the loop is verified.
     `ranges` is {name: (smallest, largest)}: probes stay inside, and the file refuses other sizes.
-    `time_limit` is the seconds that one export may take. `progress` is told the exporter at work,
-    if any, and a message, which is empty when it only means that the work goes on.
+    `time_limit` is the CPU seconds that one export may take. `progress` is told the exporter at
+    work, if any, and a message, which is empty when it only means that the work goes on.
 
     A refusal is a report and leaves an older file alone. Bad arguments raise ValueError.
+
+    `example` is a tensor, a tuple of arguments or a dict of them. `more_examples` are tested too,
+    and may differ from it in values and free axes. The `exporters` are tried in order. A model that
+    is no nn.Module raises TypeError.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
@@ -162,28 +200,43 @@ def verified_export(
         raise ValueError(f'exporters must list "dynamo", "legacy" or both, not {exporters!r}')
     if not time_limit > 0:
         raise ValueError(f"the time limit must be more than 0 seconds, not {time_limit}")
-    require_onnxruntime()
+    import_runtime()
     tell, path = progress or (lambda exporter, message: None), Path(path)
     first, *more = map_tensors([example, *more_examples], lambda tensor: tensor.detach().cpu())
-    reference = Reference(model)
-    signature = Signature(reference.fresh(), first, dynamic)
-    others = [signature.flatten(other) for other in more]
-    _check_ranges(ranges or {}, signature, others)
+    model, unwrapped = plain_copy(model)
 
     with staging_folder(path) as folder, torch.random.fork_rng(devices=[]):
-        tell(None, "probing the eager model")
+        found = FreeAxes()
         try:
-            probes = Probes(reference, signature, ranges or {}, lambda: tell(None, ""))
-            obstacle = _probe(probes, others)
+            if dynamic == "auto":
+                tell(None, "finding the axes that are free")
+                with _running_the_examples():
+                    found = find_axes(model, first, *more)
+                # The user's own ranges may rule these other examples out.
+                if not ranges:
+                    given = [*found.lighter, first, *more, *found.extremes]
+                    first, more = given[0], given[1:]
+                found = replace(found, ranges={**found.ranges, **(ranges or {})})
+                dynamic, ranges = dict(found.dynamic.items()), found.ranges
+            signature = Signature(model, first, dynamic)
+            examples = [signature.inputs, *map(signature.flatten, more)]
+            _check_ranges(ranges or {}, signature, examples)
+            tell(None, "probing the eager model")
+            with _running_the_examples():
+                trials = Trials(Eager(model, signature), examples, ranges or {}, tell)
+                obstacle = _probe(trials)
+                loop = Loop(trials.eager, state, ranges) if state and not obstacle else None
+                for name, inputs in loop.inputs_met() if loop else ():
+                    trials.maker.add_given(name, inputs)
         except UnsupportedOutput as error:
-            return Report("refused", findings=[explain.finding("export-output-type", str(error))])
-        except Exception as error:
-            place = place_of_error(error)
-            where = f" at {place.line[0]}:{place.line[1]}" if place and place.line else ""
-            cause = f"{type(error).__name__}: {error}"
-            raise ValueError(f"the eager model fails on an example{where}: {cause}") from error
+            return Report("refused", findings=[finding("export-output-type", str(error))])
         if obstacle:
-            return _refusal(probes, [obstacle])
-        attempts = Attempts(probes, folder, path.name, time_limit, tell)
-        verifier = Verifier(probes, lambda exporter: tell(exporter, ""))
-        return _conclude(Search(attempts, verifier, tell).run(exporters), attempts, verifier, path)
+            return _report(trials, [obstacle])
+        attempts = Attempts(trials, folder, path.name, time_limit)
+        report = _conclude(Search(attempts).run(exporters), attempts, loop, path)
+        return replace(
+            report,
+            repairs=(unwrapped + report.repairs) * bool(report.files),
+            notes=found.notes + report.notes,
+            flags=found.flags(),
+        )

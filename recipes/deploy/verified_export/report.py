@@ -1,42 +1,36 @@
 """What an export found."""
 
-import linecache
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from ..compare_models import Finding, Measurement, Result
+from .diagnosis.explain import brief
 
-@dataclass(frozen=True)
-class Finding:
-    id: str
-    module: str | None
-    file: str | None
-    line: int | None
-    cause: str
-    fix: str
-    topic: str
-    """The Torchbook page that tests the fix."""
-
-    def __str__(self) -> str:
-        lines = [f"Module: {self.module}"] if self.module else []
-        if self.file and self.line:
-            code = linecache.getline(self.file, self.line).strip()
-            lines.append(f"Line:   {self.file}:{self.line}: {code}")
-        lines += [f"Cause:  {self.cause}", f"Fix:    {self.fix}", f"Page:   {self.topic}"]
-        return "\n".join(lines)
+_LISTED_OUTPUTS = 4
 
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """One input that was tried: the sizes of its free axes, and its kind of values."""
+
     sizes: dict[str, int]
     values: str
     result: Literal["matched", "blocked", "failed", "dropped", "not run"]
-    """Blocked: the file's own check refuses it. Dropped: it can prove nothing, as `note` says."""
+    """Blocked: the file's own check refuses it. Dropped: the eager model rejects it."""
     note: str = ""
+
+    @classmethod
+    def of(cls, result: Result) -> "ProbeResult":
+        """The plain record of one of `verify`'s results."""
+        probe, note = result.probe, brief(result.judgement.note)
+        return cls(dict(probe.sizes), probe.values, result.outcome.value, note)
 
 
 @dataclass(frozen=True)
 class Report:
+    """The verdict, the files to ship, and the evidence. `str(report)` is the text to show."""
+
     verdict: Literal["verified", "restricted", "refused"]
     files: list[Path] = field(default_factory=list)
     probes: list[ProbeResult] = field(default_factory=list)
@@ -44,15 +38,38 @@ class Report:
     repairs: list[str] = field(default_factory=list)
     conditions: list[str] = field(default_factory=list)
     """What the file demands of its inputs' sizes, and checks."""
+    outputs: list[Measurement] = field(default_factory=list)
+    """Each output's measured error, and the bound that it was held to."""
+    notes: list[str] = field(default_factory=list)
+    tried: list[str] = field(default_factory=list)
+    not_tried: list[str] = field(default_factory=list)
+    """Kinds of values, each with the reason."""
+    flags: list[str] = field(default_factory=list)
+    """If the free axes were found by experiment: the flags that say the same."""
 
-    def __str__(self) -> str:
+    def summary(self) -> str:
+        """The verdict, repairs, conditions and first finding, without the measurements."""
         if self.verdict == "refused":
             return f"Refused: no file was written.\n{self.findings[0]}"
         matched = [probe for probe in self.probes if probe.result == "matched"]
-        sizes = {axis: [probe.sizes[axis] for probe in matched] for axis in matched[0].sizes}
+        sizes: dict[str, list[int]] = {}
+        for axis, size in (pair for probe in matched for pair in probe.sizes.items()):
+            sizes.setdefault(axis, []).append(size)
         spans = "".join(f", {axis} {min(seen)} to {max(seen)}" for axis, seen in sizes.items())
         lines = [f"{self.verdict.capitalize()}: {', '.join(map(str, self.files))}"]
         lines.append(f"Matched the eager model on {len(matched)} probes{spans}.")
+        lines += [f"Free axes: {' '.join(self.flags)}"] * bool(self.flags)
         lines += [f"Repair: {repair}" for repair in self.repairs]
         lines += [f"The file checks that {condition}." for condition in self.conditions]
         return "\n".join([*lines, *map(str, self.findings[:1])])
+
+    def __str__(self) -> str:
+        if self.verdict == "refused":
+            return self.summary()
+        lines = [self.summary(), *(f"Output {one}." for one in self.outputs[:_LISTED_OUTPUTS])]
+        if rest := self.outputs[_LISTED_OUTPUTS:]:
+            worst = max(rest, key=lambda one: one.max_rel)
+            lines.append(f"Of {len(rest)} more outputs, the least exact is {worst}.")
+        lines += [f"Note: {note}" for note in self.notes]
+        lines += [f"Tried: {'; '.join(self.tried)}.", f"Not tried: {'; '.join(self.not_tried)}."]
+        return "\n".join(lines)

@@ -1,22 +1,21 @@
 """Look for the best file: the plain export, then repairs, then a restriction."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..onnx_export.exporters import Exporter
-from . import explain
-from .attempts import Attempts
-from .branches import Branching
-from .conditions import Condition
-from .locate import is_taken_both_ways
-from .places import Place
-from .report import Finding
-from .restriction import find_restriction
-from .verifier import Candidate, Verifier
+from ..compare_models import Finding, Place
+from ..onnx_export import Exporter
+from .diagnosis.eager_runs import is_taken_both_ways
+from .diagnosis.explain import explain_failure, explain_mismatch, most_telling_first, value_branch
+from .sizes.branches import Branching
+from .sizes.conditions import Condition
+from .sizes.restriction import find_restriction
+from .tracing.attempts import Attempts
+from .trials import Candidate
 
 
-@dataclass
-class Outcome:
+@dataclass(frozen=True)
+class Choice:
     candidate: Candidate | None
     """None if every file was wrong."""
     conditions: list[Condition] = field(default_factory=list)
@@ -24,15 +23,16 @@ class Outcome:
 
 
 class Search:
-    def __init__(self, attempts: Attempts, verifier: Verifier, tell: Callable[..., object]) -> None:
-        self._attempts, self._verifier, self._tell = attempts, verifier, tell
+    def __init__(self, attempts: Attempts) -> None:
+        self._attempts, self._trials = attempts, attempts.trials
         self._both_ways: dict[Place, bool] = {}
 
     def _hidden_branch(self, candidate: Candidate) -> Place | None:
         """A frozen branch on values that no probe took the other way, so that none could fail."""
-        for place in self._attempts.value_branches.get(candidate, []):
+        trials = self._trials
+        for place in candidate.value_branches:
             if place not in self._both_ways:
-                self._both_ways[place] = is_taken_both_ways(self._attempts.probes, place)
+                self._both_ways[place] = is_taken_both_ways(trials.eager, trials.probes, place)
             if not self._both_ways[place]:
                 return place
         return None
@@ -40,57 +40,62 @@ class Search:
     def _is_trusted(self, candidate: Candidate) -> bool:
         return self._hidden_branch(candidate) is None
 
-    def _is_right(self, candidate: Candidate) -> bool:
-        self._tell(candidate.exporter, f"verifying on {len(self._attempts.probes.usable)} probes")
-        return self._verifier.is_flawless(candidate) and self._is_trusted(candidate)
+    def _meets_nan(self, candidate: Candidate) -> bool:
+        """Whether the model makes a NaN of its own on the probe that the file fails."""
+        probe = self._trials.first_failure(candidate, self._trials.probes)
+        steps = self._trials.eager.steps(probe.make()) if probe else []
+        return any(value.isnan().any() for step in steps for value in step.values)
 
-    def _restricted(self) -> Outcome | None:
-        verifier, example = self._verifier, self._attempts.probes.example
-        sound = [c for c in self._attempts.candidates if verifier.is_sound_at(c, example)]
+    def _single_traces(self, exporters: Sequence[Exporter]) -> Iterator[Candidate]:
+        attempts, example = self._attempts, self._trials.example
+        for exporter in exporters:
+            yield from attempts.export(exporter, example)
+            if not attempts.keep_nan and any(map(self._meets_nan, attempts.candidates[-1:])):
+                attempts.keep_nan = True
+                yield from attempts.export(exporter, example)
+        # Strict mode is slow and fails often, so it is kept for the one fault that it mends.
+        traces = [c for c in attempts.candidates if c.exporter == "dynamo"]
+        if any(condition.pinned and condition.place for c in traces for condition in c.assumed):
+            yield from attempts.export("dynamo", example, strict=True)
+
+    def _restricted(self) -> Choice | None:
+        trials, attempts = self._trials, self._attempts
+        sound = [c for c in attempts.candidates if not trials.failure_by_values(c, trials.example)]
         usable = [candidate for candidate in sound if self._is_trusted(candidate)]
-        for candidate in sorted(usable, key=lambda c: len(verifier.failures(c)))[:2]:
-            self._tell(candidate.exporter, "looking for the sizes at which the file is right")
-            conditions = find_restriction(candidate, verifier, self._attempts.conditions.values())
+        for candidate in sorted(usable, key=lambda c: len(trials.failures(c)))[:2]:
+            trials.tell(candidate.exporter, "looking for the sizes at which the file is right")
+            conditions = find_restriction(candidate, trials, attempts.conditions.values())
             if conditions is not None:
                 # The default exporter's record of what it assumed names lines best.
-                witnesses = [c for c in usable if c.exporter != "both" and verifier.failures(c)]
-                firsts = {c.exporter: c for c in reversed(witnesses)}.values()
-                findings = [explain.explain_mismatch(c, verifier) for c in witnesses if c in firsts]
-                findings = explain.most_telling_first(findings)
-                return Outcome(candidate, conditions, findings if conditions else [])
+                wrong = [c for c in usable if c.exporter != "both" and not trials.is_flawless(c)]
+                firsts = {c.exporter: c for c in reversed(wrong)}.values()
+                findings = [explain_mismatch(c, trials) for c in wrong if c in firsts]
+                return Choice(
+                    candidate, conditions, most_telling_first(findings) * bool(conditions)
+                )
         return None
 
-    def _refused(self) -> Outcome:
-        self._tell(None, "locating the fault")
-        findings = [
-            explain.explain_failure(one, self._verifier.probes) for one in self._attempts.failures
-        ]
-        first_traces = [
-            c for c in self._attempts.candidates if c.traced_at is self._attempts.probes.example
-        ]
+    def _refused(self) -> Choice:
+        trials, attempts = self._trials, self._attempts
+        trials.tell(None, "locating the fault")
+        findings = [explain_failure(one, trials) for one in attempts.failures]
+        first_traces = [c for c in attempts.candidates if c.traced_at is trials.example]
         # The last file of each exporter is the least optimised, and so the nearest to the model.
         for candidate in {c.exporter: c for c in first_traces if c.exporter != "both"}.values():
             if place := self._hidden_branch(candidate):
-                findings.append(explain.value_branch(place))
+                findings.append(value_branch(place))
             elif not any(one.line and one.id == "export-mismatch" for one in findings):
-                findings.append(explain.explain_mismatch(candidate, self._verifier))
-        return Outcome(None, findings=explain.most_telling_first(findings))
+                findings.append(explain_mismatch(candidate, trials))
+        return Choice(None, findings=most_telling_first(findings))
 
-    def run(self, exporters: Sequence[Exporter]) -> Outcome:
-        example = self._attempts.probes.example
-        for exporter in exporters:
-            for candidate in self._attempts.export(exporter, example):
-                if self._is_right(candidate):
-                    return Outcome(candidate)
-        # Strict mode is slow and fails often, so it is kept for the one fault that it mends.
-        traces = [c for c in self._attempts.candidates if c.exporter == "dynamo"]
-        if any(condition.pinned and condition.place for c in traces for condition in c.assumed):
-            for candidate in self._attempts.export("dynamo", example, strict=True):
-                if self._is_right(candidate):
-                    return Outcome(candidate)
+    def run(self, exporters: Sequence[Exporter]) -> Choice:
+        trials = self._trials
+        for candidate in self._single_traces(exporters):
+            trials.tell(candidate.exporter, f"verifying on {len(trials.probes)} probes")
+            if trials.is_flawless(candidate) and self._is_trusted(candidate):
+                return Choice(candidate)
         # If no file is right even where it was traced, tracing elsewhere will not help.
-        frozen = any(not self._verifier.failures(c, [example]) for c in self._attempts.candidates)
-        branching = Branching(self._attempts, self._verifier, self._is_trusted)
-        if frozen and (repaired := branching.repair()):
-            return Outcome(repaired)
+        frozen = any(not trials.fails(c, trials.example) for c in self._attempts.candidates)
+        if frozen and (repaired := Branching(self._attempts, self._is_trusted).repair()):
+            return Choice(repaired)
         return self._restricted() or self._refused()

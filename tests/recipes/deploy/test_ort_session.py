@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,12 @@ from torchbook.recipes.deploy.onnx_inspect import OnnxFileError, import_runtime
 from torchbook.recipes.deploy.ort_session import FeedError, ProviderError, Session
 
 runtime = import_runtime()
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(
+    not (
+        torch.cuda.is_available() and "CUDAExecutionProvider" in runtime.get_available_providers()
+    ),
+    reason="needs a GPU, and onnxruntime-gpu",
+)
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 PAIR = "(float[N, 3] a, float[N, 3] b) => (float[N, 3] d, bool[N, 3] g) {d=Sub(a,b) g=Greater(a,b)}"
 IMAGE = "(float[N, 3, 4, 5] x) => (float[N, 3, 4, 5] y) { y = Neg(x) }"
@@ -158,6 +164,32 @@ def test_a_binding_reads_and_writes_the_same_memory(file, device):
     a.add_(0.5)
     assert bound.run()[0] is difference
     assert torch.equal(difference, a - b) and torch.equal(greater, a > b)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_binding_sees_a_new_value_of_an_input_that_is_read_on_the_cpu(file, device):
+    path = file("(float[N] x, int64[1] start, int64[1] end) => (float[M] y) {y=Slice(x,start,end)}")
+    start, end = torch.tensor([0], device=device), torch.tensor([2], device=device)
+    bound = Session(path, device).bind([torch.arange(5.0, device=device), start, end])
+    start += 3
+    end += 3
+    assert bound.run()[0].tolist() == [3, 4]
+
+
+def test_a_provider_that_copies_inputs_as_they_are_bound_gets_fresh_ones(file, monkeypatch):
+    bind_input, copies = runtime.IOBinding.bind_input, []
+
+    def bind_a_copy(binding, name, device, index, dtype, shape, address):
+        copies.append(torch.empty(shape))
+        ctypes.memmove(copies[-1].data_ptr(), address, copies[-1].nbytes)
+        bind_input(binding, name, device, index, dtype, shape, copies[-1].data_ptr())
+
+    session, x = Session(file(IMAGE)), torch.ones(1, 3, 4, 5)
+    monkeypatch.setattr(runtime.IOBinding, "bind_input", bind_a_copy)
+    monkeypatch.setattr(session.raw, "get_providers", lambda: ["CUDAExecutionProvider"])
+    bound = session.bind(x)
+    x.fill_(7)
+    assert torch.equal(bound.run()[0], -x)
 
 
 def test_a_binding_takes_bfloat16(file):

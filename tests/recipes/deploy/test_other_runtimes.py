@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import signal
@@ -5,14 +6,16 @@ import sys
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 
 from torchbook.recipes.deploy.onnx_compare import Mismatch
-from torchbook.recipes.deploy.onnx_inspect import OnnxFileError
+from torchbook.recipes.deploy.onnx_inspect import OnnxFileError, summarize
 from torchbook.recipes.deploy.other_runtimes import ConversionError, convert, tensorrt_findings
 from torchbook.recipes.deploy.other_runtimes.children import run_tool
+from torchbook.recipes.deploy.other_runtimes.profiles import profile_of
 
 
 def needs(package):
@@ -135,6 +138,28 @@ def test_a_tool_that_dies_or_hangs(tmp_path, code, timeout, cause):
         run_tool("The tool", [sys.executable, "-c", code], tmp_path, timeout)
 
 
+def test_a_tool_that_is_stopped_takes_its_children_along(tmp_path):
+    child = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
+    code = f"import subprocess, sys; subprocess.run([sys.executable, '-S', '-c', {child!r}])"
+    with pytest.raises(ConversionError, match="stopped") as stopped:
+        run_tool("The tool", [sys.executable, "-S", "-c", code], tmp_path, 3)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        orphan = psutil.Process(int(stopped.value.log))
+        psutil.wait_procs([orphan], timeout=2)
+        assert orphan.status() == psutil.STATUS_ZOMBIE
+
+
+def test_an_engines_profile_covers_the_ranges_and_what_is_tried(file):
+    inputs = summarize(file(NET)).inputs
+    tried = [[(1, channels, *size) for channels in (3, 4)] for size in [(32, 32), (64, 96)]]
+    assert profile_of(inputs, tried, {})["z"] == ((1, 3, 32, 32), (1, 3, 32, 32), (1, 3, 64, 96))
+    least, _, greatest = profile_of(inputs, tried, {"H": (8, 40), "W": (48, 640)})["a"]
+    assert (least, greatest) == ((1, 4, 8, 32), (1, 4, 64, 640))
+    for ranges, cause in [({"N": (1, 2)}, "no free axis"), ({"H": (9, 8)}, "least, greatest")]:
+        with pytest.raises(ValueError, match=cause):
+            profile_of(inputs, tried, ranges)
+
+
 def test_bad_arguments_change_nothing(file, tmp_path, monkeypatch):
     source = file(NET)
     for taken in (source, tmp_path):
@@ -164,15 +189,20 @@ def one_node(node):
     [
         ("y = {}(x)", "Relu", "Det", "not supported"),
         ("y = {}(x)", "Abs", "mine.Abs", "plugin"),
-        ('y = Resize<mode = "{}">(x, , s)', "linear", "cubic", "mode=cubic"),
+        ('y = Resize<mode = "{}">(x, , s)', "cubic", "area", "mode=area"),
         ("y = Resize<antialias = {}>(x, , s)", 0, 1, "antialias=1"),
         ('y = ScatterND<reduction = "{}">(x, one, x)', "none", "add", "reduction=add"),
         ("y, i = TopK(x, {})", "most", "many", "K is 3840"),
         ("y = ReduceSum(x, {})", "one", "given", "'given' must be a constant"),
         ("k = {}  y = Squeeze(x, k)", "Constant<value_ints = [0]>()", "Neg(given)", "constant"),
-        ("y = Slice(x, given, given, {})", "one", "given", "must be a constant"),
+        ("k = Neg({})  y = Unsqueeze(x, k)", "one", "given", "'k' must be a constant"),
+        ("k = {}(given)  y = CumSum(x, k)", "Size", "Neg", "'k' must be a constant"),
+        ("y = STFT(x, {})", "one", "given", "'given' must be a constant"),
+        ("y = Attention(x, x, x{})", "", ", , x, x", "past_key"),
+        ("y = Attention<softcap = {}>(x, x, x)", 0.0, 9.0, "softcap=9"),
+        ("y = TensorScatter<axis = {}>(x, x)", -2, 1, "axis=1"),
         ("y = MaxPool<kernel_shape = [2, 2], dilations = [1, {}]>(x)", 1, 2, "dilations"),
-        ("y = AveragePool<kernel_shape = {}>(x)", "[2, 2]", "[2]", "2-D and 3-D"),
+        ("y = AveragePool<kernel_shape = {}>(x)", "[2]", "[2, 2, 2, 2]", "up to 3-D"),
         ("{} = MaxPool<kernel_shape = [2, 2]>(x)", "y", "y, i", "first output"),
         ("y = QuantizeLinear(x, s, {})", "zero", "three", "zero point"),
         ("r = Relu({})  y = GridSample(r, x)", "x", "cube", "4-D"),
@@ -181,8 +211,8 @@ def one_node(node):
     ],
 )
 def test_each_documented_limit_from_both_sides(file, node, allowed, rejected, problem):
-    assert tensorrt_findings(file(one_node(node.format(allowed)), opset=20)) == []
-    (finding,) = tensorrt_findings(file(one_node(node.format(rejected)), opset=20))
+    assert tensorrt_findings(file(one_node(node.format(allowed)), opset=24)) == []
+    (finding,) = tensorrt_findings(file(one_node(node.format(rejected)), opset=24))
     assert problem in finding.problem
 
 
@@ -192,7 +222,7 @@ def test_findings_in_subgraphs_functions_and_the_interface(file):
                    else_branch = b () => (float e) { e = mine.Own(x) }>
     }
     <domain: "mine", opset_import: ["": 21]> Own (p) => (q) { q = Bernoulli(p) }"""
-    assert [finding.where for finding in tensorrt_findings(file(graph, opset=21))] == [
+    assert [finding.where for finding in tensorrt_findings(file(graph, opset=8))] == [
         "the model",
         "odd",
         "If.then_branch / t",

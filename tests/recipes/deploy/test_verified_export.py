@@ -429,15 +429,20 @@ def test_a_check_on_the_input_is_no_branch(path):
 
 
 @pytest.mark.filterwarnings("ignore:.*nested")
-@pytest.mark.parametrize(("nested", "found"), [(True, ["export-fast-path"]), (False, [])])
-def test_the_encoders_fast_path_is_not_taken_for_rounding(nested, found, path):
+@pytest.mark.parametrize("nested", [True, False])
+def test_the_encoder_is_exported_as_it_runs_with_and_without_its_fast_path(nested, path):
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
     model = nn.TransformerEncoder(layer, 1, enable_nested_tensor=nested)
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
     report = verified_export(
         model, {"src": torch.randn(2, 5, 8), "src_key_padding_mask": padding}, path, **LEGACY
     )
-    assert [finding.id for finding in report.findings] == found
+    assert report.verdict == "verified", report
+    src, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[2], [4]])
+    with torch.no_grad():
+        expected = model.eval()(src, src_key_padding_mask=padding)
+    assert bool((expected[padding] == 0).all()) == nested or expected.shape != src.shape
+    np.testing.assert_allclose(runner(path)(src, padding)[0], expected, atol=1e-5)
 
 
 class Counter(nn.Module):
@@ -506,7 +511,7 @@ def test_it_works_without_the_private_api(path, monkeypatch):
 
     for name in ("_expression", "_shape_env_expressions", "_place_of_node"):
         monkeypatch.setattr(
-            f"torchbook.recipes.deploy.verified_export.torch_internals.{name}", moved
+            f"torchbook.recipes.deploy.verified_export.tracing.torch_internals.{name}", moved
         )
     model = Net(pad_if_needed)
     report = verified_export(model, signal(16), path, dynamic=WIDTH, exporters=["dynamo"])

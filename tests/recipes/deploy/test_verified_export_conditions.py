@@ -3,13 +3,13 @@
 import random
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import pytest
 import torch
 
-from torchbook.recipes.deploy.onnx_export.signature import Signature
-from torchbook.recipes.deploy.verified_export.conditions import parse_condition
-from torchbook.recipes.deploy.verified_export.graph_edits import add_checks
+from torchbook.recipes.deploy.compare_models import Signature
+from torchbook.recipes.deploy.verified_export.sizes.conditions import parse_condition
+from torchbook.recipes.deploy.verified_export.sizes.graph_edits import add_checks
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -37,7 +37,7 @@ def test_python_numpy_and_the_graph_agree(seed):
         return
     assert [bool(condition.holds(sizes)) for sizes in samples] == expected
 
-    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["": 20]>
         g (float[h, w] input) => (float[h, w] y) { y = Neg(input) }""")
     add_checks(
         model, Signature(torch.nn.ReLU(), torch.ones(12, 5), {0: {0: "h", 1: "w"}}), [condition]
@@ -45,7 +45,7 @@ def test_python_numpy_and_the_graph_agree(seed):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
+        ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"]
     )
     for sizes, admitted in zip(samples, expected, strict=True):
         x = np.ones((sizes["h"], sizes["w"]), np.float32)

@@ -1,0 +1,1 @@
+"""Say why a model cannot be exported, and at which line."""

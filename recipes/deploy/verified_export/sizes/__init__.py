@@ -1,0 +1,1 @@
+"""What to do about a file that is right for some sizes only."""

@@ -1,0 +1,1 @@
+"""Run the exporters, and note what each trace assumed."""
