@@ -1,0 +1,27 @@
+"""Runs in optimum's own environment: print what its runtime makes of a folder and an input."""
+
+import importlib
+import json
+import sys
+import wave
+
+import numpy as np
+
+
+def main(kind: str, folder: str, given: str) -> None:
+    optimum, transformers = map(importlib.import_module, ("optimum.onnxruntime", "transformers"))
+    model = getattr(optimum, kind).from_pretrained(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json")
+    if given.endswith(".wav"):
+        with wave.open(given) as file:
+            sound = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+        inputs = extractor(sound, sampling_rate=16_000, return_tensors="pt")
+    else:
+        inputs = tokenizer(given, return_tensors="pt", return_token_type_ids=False)
+    tokens = model.generate(**inputs, max_new_tokens=24, do_sample=False)
+    print(json.dumps(tokenizer.decode(tokens[0], skip_special_tokens=True)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,110 @@
+"""Greedy decoding with a key-value cache, on NumPy and ONNX Runtime alone.
+
+    session = onnxruntime.InferenceSession("model.onnx")
+    new_tokens = generate(session, batch["input_ids"], batch["attention_mask"], max_new_tokens=20)
+
+The files have optimum's tensor names, as `torchbook export hf:NAME` writes them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+__all__ = ["decode", "encode", "generate"]
+
+Array = NDArray[Any]
+
+
+def _empty_past(session: Any, rows: int) -> dict[str, Array]:
+    past = {
+        one.name: np.zeros(
+            (rows, one.shape[1], 0, one.shape[3]),
+            np.float16 if one.type == "tensor(float16)" else np.float32,
+        )
+        for one in session.get_inputs()
+        if one.name.startswith("past_key_values.")
+    }
+    if not past:
+        raise ValueError("the file has no past_key_values inputs, so it keeps no cache")
+    return past
+
+
+def encode(session: Any, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    """Run the encoder of an encoder-decoder. The result is `generate`'s `encoded`.
+
+    `session` is the encoder's InferenceSession, and `inputs` has an array for each of its inputs,
+    as the tokenizer or processor gives them.
+    """
+    feed = {one.name: np.asarray(inputs[one.name]) for one in session.get_inputs()}
+    encoded = {"encoder_hidden_states": session.run(["last_hidden_state"], feed)[0]}
+    if "attention_mask" in feed:
+        encoded["encoder_attention_mask"] = feed["attention_mask"]
+    return encoded
+
+
+def decode(
+    session: Any,
+    input_ids: ArrayLike,
+    attention_mask: ArrayLike | None = None,
+    *,
+    encoded: Mapping[str, Array] | None = None,
+) -> Iterator[Array]:
+    """Yield each row's likeliest next token, for as long as you ask. Pad prompts on the left.
+
+    `session` is the decoder's InferenceSession. `input_ids` and `attention_mask` are
+    (batch, length), each result is (batch,), and `encoded` comes from `encode`. Raises ValueError
+    if the shapes differ, a row ends in padding, or the file keeps no cache.
+    """
+    tokens = np.asarray(input_ids, np.int64)
+    mask = np.ones_like(tokens) if attention_mask is None else np.asarray(attention_mask, np.int64)
+    if tokens.ndim != 2 or mask.shape != tokens.shape or not tokens.size:
+        raise ValueError(f"ids and mask must both be (batch, length): {tokens.shape}, {mask.shape}")
+    if not mask[:, -1].all():
+        raise ValueError(
+            "a row ends in padding; pad on the left, so that new tokens follow its text"
+        )
+    past, is_first = _empty_past(session, len(tokens)), True
+    names = [one.name for one in session.get_outputs()]
+    while True:
+        positions = (mask.cumsum(1) - 1).clip(0)[:, -tokens.shape[1] :]  # padding takes up none
+        feed = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+        feed |= {"use_cache_branch": np.array([not is_first]), **past, **(encoded or {})}
+        feed = {one.name: feed[one.name] for one in session.get_inputs()}
+        outputs = dict(zip(names, session.run(None, feed), strict=True))
+        for name in past:
+            if is_first or ".encoder." not in name:  # the encoder's keys are computed once
+                past[name] = outputs[name.replace("past_key_values", "present")]
+        tokens, is_first = outputs["logits"][:, -1:].argmax(-1), False
+        mask = np.concatenate([mask, np.ones_like(tokens)], 1)
+        yield tokens[:, 0]
+
+
+def generate(
+    session: Any,
+    input_ids: ArrayLike,
+    attention_mask: ArrayLike | None = None,
+    *,
+    max_new_tokens: int,
+    eos_token_id: int | Sequence[int] = (),
+    pad_token_id: int = 0,
+    encoded: Mapping[str, Array] | None = None,
+) -> Array:
+    """The new tokens, (batch, at most `max_new_tokens`). A row that has ended is padded.
+
+    For an encoder-decoder, `input_ids` are the decoder's start tokens, and `encoded` comes from
+    `encode`. No sampling, penalty or suppression of the model's generation config is applied.
+
+    `session` and `attention_mask` are as for `decode`. A row ends at an `eos_token_id`, and goes on
+    with `pad_token_id`. Raises ValueError as `decode` does, and for fewer than one new token.
+    """
+    if max_new_tokens < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
+    columns, ended = [], np.zeros(len(np.asarray(input_ids)), bool)
+    for tokens in decode(session, input_ids, attention_mask, encoded=encoded):
+        columns.append(np.where(ended, pad_token_id, tokens))
+        ended |= np.isin(tokens, eos_token_id)
+        if ended.all() or len(columns) == max_new_tokens:
+            break
+    return np.stack(columns, 1)

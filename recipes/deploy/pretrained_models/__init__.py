@@ -1,0 +1,13 @@
+"""A transformers or timm model, from its name to a verified ONNX file.
+
+    pretrained = load_pretrained("hf:sentence-transformers/all-MiniLM-L6-v2")
+    print(export_pretrained(pretrained, "minilm"))
+
+Vision and speech models need `photos` or `sounds` to make their examples from.
+"""
+
+from .examples import TEXTS
+from .exporting import export_pretrained
+from .loading import Pretrained, load_pretrained
+
+__all__ = ["TEXTS", "Pretrained", "export_pretrained", "load_pretrained"]

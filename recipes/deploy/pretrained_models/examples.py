@@ -1,0 +1,74 @@
+"""Examples made by a model's own tokenizer or processor."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.signal
+import torch
+from PIL import Image
+from torch import Tensor
+
+Sound = tuple[np.ndarray, int]
+"""One channel of samples between -1 and 1, and the sample rate."""
+# From Jane Austen's Sense and Sensibility and Pride and Prejudice.
+TEXTS = (
+    "The family of Dashwood had long been settled in Sussex.",
+    "He was not an ill-disposed young man.",
+    "It is a truth universally acknowledged, that a single man in possession of a good fortune, "
+    "must be in want of a wife.",
+    "Mr. Bennet made no answer.",
+    "Their estate was large, and their residence was at Norland Park.",
+)
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """Turns a list of texts, photographs or sounds, as `takes` says, into one batch."""
+
+    takes: str
+    tool: Any
+    arguments: frozenset[str]
+    """Those that the model's forward has."""
+    longest: int | None = None
+
+    def __call__(self, samples: Sequence[Any]) -> dict[str, Tensor]:
+        if self.takes == "texts":
+            options = {"truncation": bool(self.longest), "max_length": self.longest}
+            batch = self.tool(list(samples), padding=True, return_tensors="pt", **options)
+        elif self.takes == "photos":
+            batch = self.tool([photo.convert("RGB") for photo in samples], return_tensors="pt")
+        else:
+            rate = self.tool.sampling_rate
+            waves = [scipy.signal.resample_poly(wave, rate, own) for wave, own in samples]
+            # An extractor that pads by default knows the length that its model needs.
+            pads = inspect.signature(self.tool.__call__).parameters["padding"].default
+            options = {"sampling_rate": rate, "padding": pads or True}
+            batch = self.tool([w.astype(np.float32) for w in waves], return_tensors="pt", **options)
+        return {name: value for name, value in batch.items() if name in self.arguments}
+
+
+def batches(
+    preprocess: Preprocessor, photos: Sequence[Image.Image], sounds: Sequence[Sound]
+) -> list[dict[str, Tensor]]:
+    """Two batches of unlike sizes, so that axes which are equal by chance are not taken as tied."""
+    samples: Sequence[Any] = {"texts": TEXTS, "photos": photos, "sounds": sounds}[preprocess.takes]
+    if not samples:
+        raise ValueError(f"this model takes {preprocess.takes}; pass some real ones")
+    if preprocess.takes == "texts":
+        return [preprocess(samples[:2]), preprocess(samples[2:])]
+    return [preprocess([samples[0], samples[-1]]), preprocess(samples[:1])]
+
+
+def random_tokens(vocabulary: int, left: bool) -> list[dict[str, Tensor]]:
+    """For a folder that holds no tokenizer."""
+    random, found = torch.Generator().manual_seed(0), []
+    for rows, length in ((2, 11), (3, 14)):
+        mask = torch.arange(length) < length - 3 * torch.arange(rows)[:, None]
+        tokens = torch.randint(vocabulary, (rows, length), generator=random)
+        found.append(
+            {"input_ids": tokens, "attention_mask": (mask.flip(1) if left else mask).long()}
+        )
+    return found

@@ -1,0 +1,11 @@
+"""Export a transformers model that generates text, with its key-value cache, and verify the loop.
+
+    report = verified_generation(model, tokenizer(prompts, padding=True, return_tensors="pt"), path)
+
+The files have the names and layout that optimum and Transformers.js read.
+"""
+
+from .decoding import compare_generation
+from .exporting import verified_generation
+
+__all__ = ["compare_generation", "verified_generation"]

@@ -1,0 +1,240 @@
+"""Verify the loop: the files decode step by step, and the model reads the same tokens at once.
+
+The model runs with no cache at all, so it shares no fault with the export. Both sides get the
+model's own tokens, so a near tie cannot send them down different texts.
+"""
+
+import inspect
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compare_models import (
+    Comparison,
+    Eager,
+    Finding,
+    OnnxFile,
+    Probe,
+    Result,
+    Signature,
+    Tensors,
+    Verification,
+    carry,
+    verify,
+)
+from .steps import BATCH, cache_in, limits_of, positions_for, positions_of, with_cache
+
+ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
+STEPS, CHUNK = 20, 128
+_LONG_WORK, _LONGEST, _WITHOUT_LIMIT = 1e11, 4200, 200
+"""The long run has as many tokens as this many multiplications by weights pay for."""
+_TYPES = {"tensor(float16)": torch.float16, "tensor(bfloat16)": torch.bfloat16}
+_TYPES["tensor(double)"] = torch.float64
+
+
+@dataclass(frozen=True)
+class Run:
+    """Tokens, and the places at which they are cut into calls."""
+
+    name: str
+    tokens: Tensor
+    mask: Tensor
+    cuts: list[int]
+    source: Tensors = field(default_factory=dict)
+    """What an encoder reads."""
+    first_position: int = 0
+
+    @property
+    def positions(self) -> Tensor:
+        return positions_of(self.mask) + self.first_position
+
+    @property
+    def calls(self) -> list[slice]:
+        edges = sorted({0, *self.cuts, self.tokens.shape[1]})
+        return list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+    @property
+    def judged(self) -> Tensor:
+        """Of a long call, only the last logits: all of them would take gigabytes."""
+        spans = [
+            range(c.start if c.stop - c.start <= 32 else c.stop - 1, c.stop) for c in self.calls
+        ]
+        return torch.tensor([place for span in spans for place in span])
+
+
+class _AtOnce(nn.Module):
+    def __init__(self, model: nn.Module, run: Run) -> None:
+        super().__init__()
+        self.model, self.judged = model, run.judged
+
+    def forward(self, tokens: Tensor, mask: Tensor, positions: Tensor, source: Tensors) -> Tensors:
+        inputs = {
+            "input_ids": tokens,
+            "attention_mask": mask,
+            **positions_for(self.model, positions),
+        }
+        inputs = {**source, "decoder_input_ids": tokens} if source else inputs
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            logits = self.model(**inputs, use_cache=False, logits_to_keep=self.judged).logits
+        else:
+            logits = self.model(**inputs, use_cache=False).logits[:, self.judged]
+        return {"logits": logits[mask[:, self.judged].bool()]}
+
+
+class _StepByStep:
+    """Feeds a file, or a folder's encoder and decoder, as their clients do."""
+
+    def __init__(self, path: Path) -> None:
+        is_pair = (path / ENCODER).is_file()
+        self.encoder = OnnxFile(path / ENCODER) if is_pair else None
+        self.decoder = OnnxFile(
+            path / (DECODER if is_pair else "model.onnx") if path.is_dir() else path
+        )
+
+    def __call__(self, run: Run) -> Tensors:
+        declared = {one.name: one for one in self.decoder.session.get_inputs()}
+        state = {
+            name: torch.zeros(len(run.tokens), one.shape[1], 0, one.shape[3]).to(
+                _TYPES.get(one.type, torch.float32)
+            )
+            for name, one in declared.items()
+            if name.startswith("past_key_values.")
+        }
+        feeds = {name.replace("past_key_values", "present"): name for name in state}
+        if self.encoder:
+            state["encoder_hidden_states"] = self.encoder(run.source)["last_hidden_state"]
+            state |= {f"encoder_{name}": tensor for name, tensor in run.source.items()}
+
+        def step(inputs: Tensors) -> Tensors:
+            outputs = self.decoder({n: tensor for n, tensor in inputs.items() if n in declared})
+            is_kept = bool(inputs["use_cache_branch"])
+            return {n: t for n, t in outputs.items() if not (is_kept and ".encoder." in n)}
+
+        calls = [
+            {
+                "input_ids": run.tokens[:, span],
+                "attention_mask": run.mask[:, : span.stop],
+                "position_ids": run.positions[:, span],
+                "use_cache_branch": torch.tensor([span.start > 0]),
+            }
+            for span in run.calls
+        ]
+        parts, judged = [], run.judged
+        for span, (_, outputs) in zip(run.calls, carry(step, feeds, state, calls), strict=True):
+            places = judged[(judged >= span.start) & (judged < span.stop)]
+            parts.append(outputs["logits"][:, places - span.start])
+        return {"logits": torch.cat(parts, 1)[run.mask[:, judged].bool()]}
+
+
+def _prompts(model: Any, example: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensors]:
+    if model.config.is_encoder_decoder:
+        is_text = "input_ids" in example  # other encoders shorten their input, and so its mask
+        source = {n: t for n, t in example.items() if is_text or n != "attention_mask"}
+        start = model.generation_config.decoder_start_token_id
+        start = model.config.decoder_start_token_id if start is None else start
+        tokens = torch.full((len(next(iter(source.values()))), 1), start)
+        return tokens, torch.ones_like(tokens), source
+    tokens = example["input_ids"]
+    mask = example.get("attention_mask", torch.ones_like(tokens))
+    order = mask.argsort(dim=1, stable=True)
+    tokens, mask = tokens.gather(1, order), mask.gather(1, order)
+    # One more row, of half the first, so that the batch is always padded.
+    shorter = mask[:1] * (torch.arange(mask.shape[1]) >= mask.shape[1] // 2)
+    rows = len(tokens) + bool(mask.all())
+    return torch.cat([tokens, tokens[:1]])[:rows], torch.cat([mask, shorter])[:rows], {}
+
+
+def greedy_run(model: Any, example: Mapping[str, Tensor]) -> Run:
+    """The example, padded on the left, and the tokens that the model itself then chooses."""
+    if not getattr(model, "can_generate", bool)():
+        raise ValueError(f"{type(model).__name__} is no transformers model that generates")
+    example = {name: torch.as_tensor(value).cpu() for name, value in example.items()}
+    tokens, mask, source = _prompts(model, example)
+    prompt, limit, cache = tokens.shape[1], limits_of(model)[0], None
+    if limit and prompt + 8 > limit:
+        raise ValueError(f"the example has {prompt} tokens, and the model only {limit} positions")
+    with torch.no_grad():
+        encoded = {"encoder_outputs": model.get_encoder()(**source)} if source else {}
+        encoded |= {name: source[name] for name in source.keys() & {"attention_mask"}}
+        for count in range(min(STEPS, (limit or _LONGEST) - prompt)):
+            new = slice(-1 if count else 0, None)
+            inputs = {"input_ids": tokens[:, new], "attention_mask": mask}
+            inputs |= positions_for(model, positions_of(mask)[:, new])
+            inputs = {**encoded, "decoder_input_ids": tokens[:, new]} if source else inputs
+            cache = cache_in(outputs := model(**inputs, **with_cache(model, cache)))
+            tokens = torch.cat([tokens, outputs.logits[:, -1:].argmax(-1)], 1)
+            mask = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
+    name = f"{'a' if source else 'a left-padded'} batch, from an empty past, a token at a time"
+    return Run(name, tokens, mask, list(range(prompt, tokens.shape[1])), source)
+
+
+def _runs(model: nn.Module, greedy: Run) -> tuple[list[Run], list[str]]:
+    """The runs, and the lengths that they leave out."""
+    total, (limit, window) = greedy.tokens.shape[1], limits_of(model)
+    cuts = list(
+        itertools.takewhile(total.__gt__, itertools.accumulate(itertools.cycle([1, 4, 2, 7])))
+    )
+    runs = [greedy, replace(greedy, name="several new tokens on top of a past", cuts=cuts)]
+    weights = sum(weight.numel() for weight in model.parameters())
+    reach = int(min(max(_LONG_WORK / weights, 2 * total), _LONGEST))
+    length = min(limit or max(_WITHOUT_LIMIT, 2 * (window or 0)), reach)
+    kept = greedy.tokens[greedy.mask.bool()]
+    places = torch.randint(len(kept), (1, length), generator=torch.Generator().manual_seed(0))
+    tokens = torch.cat([kept[None, :1], kept[places][:, 1:]], 1)
+    edges = [edge + shift for edge in (window or 0, length - 2) for shift in range(-2, 3)]
+    cuts = [cut for cut in (*range(0, length, CHUNK), *edges) if 0 < cut < length]
+    source = {name: tensor[:1] for name, tensor in greedy.source.items()}
+    runs.append(Run(f"one row of {length} tokens", tokens, torch.ones_like(tokens), cuts, source))
+    if not limit or length == limit:
+        return runs, []
+    if not source and positions_for(model, tokens):
+        name = f"positions up to {limit}"
+        runs.append(replace(runs[1], name=name, first_position=limit - total))
+    beyond = f", so not across the window of {window}" if window and window >= length else ""
+    return runs, [f"a loop over more than {length} tokens{beyond} (the model is too large)"]
+
+
+def _results(model: nn.Module, runs: list[Run], path: Path) -> Iterator[Result]:
+    files = _StepByStep(path)
+    for run in runs:
+        reference = _AtOnce(model, run)
+        signature = Signature(reference, (run.tokens, run.mask, run.positions, run.source))
+        sizes = {BATCH: len(run.tokens), "total_length": run.tokens.shape[1]}
+        probe = Probe(sizes, run.name, signature.inputs.copy)
+        yield from verify(Eager(reference, signature), lambda _, r=run: files(r), [probe]).results  # type: ignore[misc]
+
+
+def check_loop(model: nn.Module, greedy: Run, path: Path) -> tuple[Comparison, Verification]:
+    runs, not_tried = _runs(model, greedy)
+    checked, findings = Verification(tuple(_results(model, runs, path))), []
+    if checked.proves_nothing and not checked.failures:
+        raise ValueError("the model's logits are near zero, so a match would prove nothing")
+    for failure in checked.failures[:1]:
+        note = (
+            " ".join(failure.judgement.note.split()).rstrip(".").replace("output 0", "the logits")
+        )
+        cause = f"Decoding {failure.probe.values}: {note.replace('differs', 'differ')}"
+        fix = "Let positions, the past's length and the mask all follow the inputs."
+        findings.append(Finding.at(None, "export-loop", cause, fix, "kv_cache"))
+    verdict: Any = "different" if findings else "same"
+    tried = [run.name for run in runs]
+    evidence = checked.outputs(), findings, len(runs), checked.notes(), tried, not_tried
+    return Comparison(verdict, *evidence), checked
+
+
+def compare_generation(
+    model: nn.Module, example: Mapping[str, Tensor], path: str | os.PathLike[str]
+) -> Comparison:
+    """Does a file with a cache, or a folder in optimum's layout, decode as `model` does?
+
+    `example` is what the model's tokenizer or processor gives, and `model` is in eval mode. `path`
+    is the file or folder. Raises ValueError if the model does not generate, the example is too long
+    for it, or its logits are near zero.
+    """
+    return check_loop(model, greedy_run(model, example), Path(path))[0]

@@ -1,0 +1,92 @@
+"""The loop against a session whose answers are easy to compute without any cache."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from torchbook.recipes.deploy.kv_cache import encode, generate
+
+
+def named(*names):
+    return [SimpleNamespace(name=n, shape=["b", 1, "p", 1], type="tensor(float)") for n in names]
+
+
+class Session:
+    """The next token is the sum of token x (position + 1) over the kept tokens, modulo 11."""
+
+    def __init__(self, crossed=False):
+        self.sides = ["0.decoder.key", "0.encoder.key"] if crossed else ["0.key"]
+        self.more = ["encoder_hidden_states", "use_cache_branch"] * crossed
+
+    def get_inputs(self):
+        past = (f"past_key_values.{side}" for side in self.sides)
+        return named("input_ids", "attention_mask", "position_ids", *past, *self.more)
+
+    def get_outputs(self):
+        return named("logits", *(f"present.{side}" for side in self.sides))
+
+    def run(self, _, feed):
+        new = (feed["input_ids"] * (feed["position_ids"] + 1))[:, None, :, None]
+        keys = np.concatenate([feed[f"past_key_values.{self.sides[0]}"], new], 2)
+        total, cross = (keys[:, 0, :, 0] * feed["attention_mask"]).sum(1), []
+        if self.more:
+            is_cached = feed["use_cache_branch"][0]
+            source = feed["past_key_values.0.encoder.key" if is_cached else self.more[0]]
+            total, cross = total + source.ravel(), [source[:0] if is_cached else source]
+        return [np.eye(11)[total.astype(int) % 11][:, None], keys, *cross]
+
+
+def plainly(prompt, count, offset=0):
+    text = list(prompt)
+    for _ in range(count):
+        text.append((offset + sum(token * (n + 1) for n, token in enumerate(text))) % 11)
+    return text[len(prompt) :]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_left_padded_batch_gives_what_each_prompt_gives_alone(seed):
+    random = np.random.default_rng(seed)
+    ids, mask = random.integers(11, size=(3, 6)), np.arange(6) >= random.integers(6, size=(3, 1))
+    wanted = [plainly(row[kept], 9) for row, kept in zip(ids, mask, strict=True)]
+    assert generate(Session(), ids, mask, max_new_tokens=9).tolist() == wanted
+
+
+def test_a_row_that_has_ended_is_padded_and_the_loop_stops_with_the_last():
+    first, second = plainly([1, 2], 9), plainly([3, 5], 9)
+    stops = [first[0], second[2]]
+    assert not {*second[:2]} & {*stops}
+    found = generate(
+        Session(), [[1, 2], [3, 5]], max_new_tokens=9, eos_token_id=stops, pad_token_id=-1
+    )
+    assert found.tolist() == [[first[0], -1, -1], second[:3]]
+
+
+def test_the_encoders_keys_are_kept_from_the_first_step():
+    encoder = SimpleNamespace(
+        get_inputs=lambda: named("input_ids", "attention_mask"),
+        run=lambda _, feed: [feed["input_ids"].sum(1).reshape(-1, 1, 1, 1)],
+    )
+    encoded = encode(encoder, {"input_ids": [[2, 3]], "attention_mask": [[1, 0]], "other": 0})
+    assert encoded["encoder_attention_mask"].tolist() == [[1, 0]]
+    found = generate(Session(crossed=True), [[1]], max_new_tokens=6, encoded=encoded)
+    assert found.tolist() == [plainly([1], 6, offset=5)]
+
+
+@pytest.mark.parametrize(
+    ("ids", "mask", "count", "message"),
+    [
+        ([[1, 2]], [[1, 0]], 1, "pad on the left"),
+        ([1, 2], None, 1, "batch, length"),
+        ([[1, 2]], [[1]], 1, "batch, length"),
+        ([[1]], None, 0, "at least 1"),
+    ],
+)
+def test_bad_arguments_are_named(ids, mask, count, message):
+    with pytest.raises(ValueError, match=message):
+        generate(Session(), ids, mask, max_new_tokens=count)
+
+
+def test_a_file_without_a_cache_is_named():
+    with pytest.raises(ValueError, match="keeps no cache"):
+        generate(SimpleNamespace(get_inputs=lambda: named("input_ids")), [[1]], max_new_tokens=1)

@@ -1,0 +1,121 @@
+"""Folders that transformers saved, so that none of this needs the hub."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from torchbook.recipes.deploy.compare_models import OnnxFile
+from torchbook.recipes.deploy.pretrained_models import TEXTS, export_pretrained, load_pretrained
+
+transformers = pytest.importorskip("transformers")
+SIZES = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 8,
+}
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my bert")
+    words = sorted({word for text in TEXTS for word in text.lower().split()})
+    vocab = {
+        word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])
+    }
+    transformers.BertTokenizer(vocab=vocab).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=len(vocab), max_position_embeddings=48, **SIZES)
+    transformers.BertForSequenceClassification(config).half().save_pretrained(folder)
+    return folder
+
+
+def test_a_folder_is_exported_by_name_alone(bert, tmp_path):
+    pretrained = load_pretrained(f"hf:{bert}")
+    assert type(pretrained.model).__name__ == "BertForSequenceClassification"
+    assert pretrained.model.dtype == torch.float32
+    assert not pretrained.examples[0]["attention_mask"].all()
+    report = export_pretrained(pretrained, tmp_path / "out", fused=True)
+    assert report.verdict == "verified", report
+    assert report.flags[-1] == "--range sequence=1:48"
+    assert "used" in report.notes[-1]
+    assert sorted((tmp_path / "out").iterdir()) == sorted(report.files)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    batch = dict(tokenizer(["a man", "he was not a man"], padding=True, return_tensors="pt"))
+    found = OnnxFile(tmp_path / "out" / "model.onnx")(batch)["logits"]
+    torch.testing.assert_close(found, pretrained.model(**batch).logits)
+
+
+def test_half_precision_is_kept_on_request(bert):
+    assert load_pretrained(f"hf:{bert}", dtype=torch.float16).model.dtype == torch.float16
+
+
+def test_a_config_of_someone_elses_is_not_overwritten(bert, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(FileExistsError, match="not from an export"):
+        export_pretrained(load_pretrained(f"hf:{bert}"), tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+def test_photographs_go_through_the_models_own_processor(tmp_path):
+    config = transformers.ViTConfig(image_size=32, patch_size=16, **SIZES)
+    transformers.ViTModel(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="takes photos"):
+        load_pretrained(f"hf:{tmp_path}")
+    loaded = load_pretrained(f"hf:{tmp_path}", photos=[Image.new("L", (50, 70), 255)])
+    assert torch.equal(loaded.examples[0]["pixel_values"], torch.ones(2, 3, 32, 32))
+
+
+def test_sounds_are_resampled_and_padded(tmp_path):
+    convolutions = {"conv_dim": [4], "conv_stride": [5], "conv_kernel": [10]}
+    config = transformers.Wav2Vec2Config(**convolutions, **SIZES)
+    transformers.Wav2Vec2Model(config).save_pretrained(tmp_path)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    sounds = [(np.sin(np.arange(count)), 8000) for count in (400, 800)]
+    examples = load_pretrained(f"hf:{tmp_path}", sounds=sounds).examples
+    assert [one["input_values"].shape for one in examples] == [(2, 1600), (1, 800)]
+
+
+def test_code_from_the_repository_is_never_run(tmp_path):
+    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "theirs", "architectures": ["Theirs"]}
+    config["auto_map"] = {"AutoConfig": "theirs.Config", "AutoModel": "theirs.Theirs"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="code from its own repository"):
+        load_pretrained(f"hf:{tmp_path}")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("GatedRepoError", "is gated"),
+        ("RepositoryNotFoundError", "does not exist"),
+        ("LocalEntryNotFoundError", "cannot be reached"),
+    ],
+)
+def test_the_reason_for_a_missing_model_is_told(monkeypatch, kind, message):
+    hub = pytest.importorskip("huggingface_hub")
+
+    def refuse(*arguments):
+        error = getattr(hub.errors, kind)
+        raise error.__new__(error)
+
+    monkeypatch.setattr(hub, "hf_hub_download", refuse)
+    with pytest.raises(OSError, match=f"someone/model .*{message}"):
+        load_pretrained("hf:someone/model")
+
+
+def test_bad_names_and_a_missing_library_are_told(monkeypatch, tmp_path):
+    with pytest.raises(ValueError, match="timm has no model"):
+        load_pretrained("timm:no_such_net")
+    with pytest.raises(OSError, match=r"config\.json"):
+        load_pretrained(f"hf:{tmp_path}")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ImportError, match=r"needs transformers: .*\[pretrained\]"):
+        load_pretrained("hf:someone/model")
