@@ -1,0 +1,120 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from torchbook.recipes.training.activation_checkpointing import checkpoint_blocks
+
+GPU = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+)
+
+
+class Block(nn.Module):
+    """Has dropout, statistics that it writes, and a spectral norm that reads what it writes."""
+
+    def __init__(self):
+        super().__init__()
+        linear = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+        self.body = nn.Sequential(linear, nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh())
+
+    def forward(self, x, debug=1.0, block=0.0):
+        return x + self.body(x) * debug + block
+
+
+def network():
+    torch.manual_seed(0)
+    frozen, shared = nn.Linear(8, 8).requires_grad_(False), Block()
+    return nn.Sequential(frozen, Block(), shared, shared, nn.Linear(8, 1))
+
+
+def trained(model, device="cpu"):
+    torch.manual_seed(1)
+    optimizer = torch.optim.SGD(model.to(device).parameters(), 0.1)
+    for x in torch.randn(3, 5, 8, device=device):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def saved_bytes(model, x):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda _: None):
+        model(x)
+    return sum(sizes)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("copied", [lambda model: model, copy.deepcopy])
+def test_training_is_the_same_bit_for_bit(device, copied):
+    model = network()
+    assert checkpoint_blocks(model, Block) == ["1", "2"]
+    wanted = trained(network(), device)
+    torch.testing.assert_close(trained(copied(model), device), wanted, rtol=0, atol=0)
+
+
+def test_blocks_with_buffers_are_right_inside_a_compiled_model():
+    checkpoint_blocks(model := network(), Block)
+    trained(torch.compile(model, backend="eager"))
+    torch.testing.assert_close(model.state_dict(), trained(network()), rtol=0, atol=0)
+
+
+def test_torchs_checkpoint_alone_would_not_pass():
+    model = network()
+    forward = model[1].forward
+    model[1].forward = lambda x: checkpoint(forward, x, use_reentrant=False)
+    found, wanted = trained(model), trained(network())
+    assert not torch.equal(found["1.body.1.running_mean"], wanted["1.body.1.running_mean"])
+
+
+def test_less_is_kept_and_each_block_runs_twice():
+    model, x, calls = network(), torch.randn(500, 8), []
+    before = saved_bytes(model, x)
+    for _ in range(2):  # a second call must not nest
+        assert checkpoint_blocks(model, [model[1], model[1].body, model[2]]) == ["1", "2"]
+    assert saved_bytes(model, x) < before / 3
+    model[1].body.register_forward_pre_hook(lambda *_: calls.append(1))
+    model(x).sum().backward()
+    assert len(calls) == 2
+    with torch.no_grad():
+        model(x)
+    assert len(calls) == 3
+
+
+def test_keywords_reach_the_block():
+    plain, x = Block().eval(), torch.randn(3, 8)
+    block = copy.deepcopy(plain)
+    assert checkpoint_blocks(block, Block) == [""]
+    assert torch.equal(block(x=x, block=2.0, debug=3.0), plain(x, 3.0, 2.0))
+
+
+def test_torchs_transformer_pickled_and_compiled():
+    torch.manual_seed(0)
+    plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), 2)
+    model, x = copy.deepcopy(plain), torch.randn(2, 4, 8)
+    padding = torch.arange(4) >= torch.tensor([[4], [2]])
+    assert checkpoint_blocks(model, nn.TransformerEncoderLayer) == ["layers.0", "layers.1"]
+
+    def gradients(one):
+        loss = one(x, src_key_padding_mask=padding)[..., 0].sum()
+        return torch.autograd.grad(loss, list(one.parameters()))
+
+    torch.testing.assert_close(gradients(pickle.loads(pickle.dumps(model))), gradients(plain))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(gradients(compiled), gradients(plain))
+
+
+def test_bad_choices_are_refused():
+    model = nn.ModuleDict({"layers": nn.ModuleList([nn.ReLU()])})
+    with pytest.raises(ValueError, match="the model has ModuleDict, ModuleList, ReLU"):
+        checkpoint_blocks(model, nn.Conv2d)
+    with pytest.raises(ValueError, match="not modules of the model"):
+        checkpoint_blocks(model, [nn.ReLU()])
+    with pytest.raises(ValueError, match="layers is a ModuleList, which is never called"):
+        checkpoint_blocks(model, nn.ModuleList)

@@ -1,0 +1,322 @@
+"""Each fault is planted at a known module, line and sample, which the hunt has to name."""
+
+import copy
+import math
+import pickle
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from torchbook.recipes.training.nan_hunt import NanGuard, NonFiniteError
+
+GPU = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def network(function):
+    """Positive weights and no bias, so a sample's sign and its zeros reach `function`."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 6, bias=False), Apply(function), nn.Linear(6, 1))
+    nn.init.uniform_(model[0].weight, 0.1, 0.2)
+    return model
+
+
+def batch(value=None, samples=(4,)):
+    x = torch.rand(6, 6, generator=torch.Generator().manual_seed(1)) + 1
+    if value is not None:
+        x[list(samples)] = value
+    return x
+
+
+def hunt(model, *args, loss=None, **kwargs):
+    def mean_square(x):
+        return model(x).square().mean()
+
+    with pytest.raises(NonFiniteError) as caught:
+        NanGuard(model).backward(loss or mean_square, *args, **kwargs)
+    return caught.value
+
+
+def logarithm(x):
+    return x.log()  # planted
+
+
+def overflow(x):
+    powers = x.exp()  # planted
+    return powers / powers.sum(1, keepdim=True)
+
+
+def root(x):
+    return x.sqrt()  # planted
+
+
+def bad_branch(x):
+    roots = x.sqrt()  # planted
+    return torch.where(x > 0, roots, 0)
+
+
+def masked_row(x):
+    scores = x.masked_fill(x < 0, -math.inf)
+    return scores.softmax(1)  # planted
+
+
+def time_first(x):
+    return x.T.contiguous().log().T  # planted
+
+
+def flattened(x):
+    return x.T.flatten().log().view(6, -1).T  # planted
+
+
+def one_by_one(x):
+    return torch.stack([row.log() for row in x])  # planted
+
+
+def in_place_on_a_view(x):
+    y = x.clone()
+    y[:, :2].sqrt_()  # planted
+    return y + 1
+
+
+def after_harmless_ones(x):
+    weights = x.masked_fill(torch.arange(6, device=x.device) == 0, -math.inf).softmax(1)
+    unused = (-x.detach().abs()).log().nan_to_num()
+    return weights + unused + x.log()  # planted
+
+
+def into_empty_memory(x):
+    y = torch.empty_like(x)
+    y[:, :3] = x[:, :3].log()  # planted
+    y[:, 3:] = x[:, 3:]
+    return y
+
+
+def checkpointed(x):
+    return checkpoint(root, x, use_reentrant=False)
+
+
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.sqrt())
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (2 * ctx.saved_tensors[0])  # planted
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize(
+    ("function", "value", "phase"),
+    [
+        (logarithm, -1, "forward"),
+        (logarithm, 0, "forward"),
+        (overflow, 500, "forward"),
+        (masked_row, -1, "forward"),
+        (time_first, -1, "forward"),
+        (flattened, -1, "forward"),
+        (one_by_one, -1, "forward"),
+        (after_harmless_ones, -1, "forward"),
+        (into_empty_memory, -1, "forward"),
+        (root, 0, "backward"),
+        (bad_branch, -1, "forward"),
+        (in_place_on_a_view, 0, "backward"),
+        (checkpointed, 0, "backward"),
+        (Root.apply, 0, "backward"),
+    ],
+)
+@pytest.mark.parametrize("samples", [(4,), (0, 5)])
+def test_a_planted_fault_is_found(function, value, phase, samples, device):
+    error = hunt(network(function).to(device), batch(value, samples).to(device))
+    origin = error.origin
+    assert (origin.phase, origin.module, origin.samples) == (phase, "1", samples)
+    assert origin.file == __file__ and origin.code.endswith("# planted") and not error.others
+    assert f"{__file__}:{origin.line}" in str(error) and "Module:  1" in str(error)
+    assert ("missed the loss" in origin.what) == (function is bad_branch)
+
+
+@pytest.mark.parametrize("function", [logarithm, time_first, flattened])
+def test_the_sample_is_found_in_a_model_that_takes_only_one_batch_size(function):
+    model = network(lambda x: function(x.view(6, 6)))
+    assert hunt(model, batch(-1)).origin.samples == (4,)
+
+
+def test_code_outside_the_model_has_a_line_and_no_module():
+    model = network(torch.relu)
+    origin = hunt(model, batch(0), loss=lambda x: root(model[0](x)).mean()).origin
+    assert (origin.phase, origin.module, origin.samples) == ("backward", None, (4,))
+    assert origin.code.endswith("# planted") and "SqrtBackward" in origin.what
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_bad_data_is_named_though_batchnorm_spreads_it(value):
+    model = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 1))
+    before, x = copy.deepcopy(model.state_dict()), batch()
+    x[2, 5] = value
+    origin = hunt(model, data={"image": x}, loss=lambda data: model(data["image"]).mean()).origin
+    assert (origin.phase, origin.samples, origin.module) == ("data", (2,), "0")
+    assert origin.what.startswith("argument data['image'] holds")
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_missing_labels_that_are_masked_properly_are_not_blamed():
+    model, y = network(logarithm), torch.tensor([1, math.nan, 1, 1, 1, 1])
+
+    def loss(x, y):
+        known = y.isfinite()
+        return F.mse_loss(model(x)[known, 0], y[known])
+
+    assert NanGuard(model).backward(loss, batch(), y).isfinite()
+    error = hunt(model, batch(-1), y, loss=loss)
+    assert (error.origin.phase, error.origin.samples, error.others) == ("forward", (4,), [])
+
+
+def test_a_mask_that_is_passed_in_is_not_blamed_for_an_overflow():
+    model, mask = network(torch.relu), torch.full((6, 6), -math.inf).triu(1)
+
+    def loss(x, mask):
+        return (mask + model[0](x).exp()).softmax(1).square().sum()
+
+    error = hunt(model, batch(500), mask, loss=loss)
+    assert (error.origin.what, error.others) == ("exp made infinity", [])
+    mask[3] = -math.inf
+    origin = hunt(model, batch(), mask, loss=loss).origin
+    assert (origin.what, origin.samples) == ("_softmax made NaN from a mask's infinities", (3,))
+
+
+def test_two_causes_are_both_named_in_order():
+    model = network(lambda x: x.log() + (x - 1e-3).sqrt())
+    error = hunt(model, batch(-1))
+    assert [one.what for one in [error.origin, *error.others]] == ["log made NaN", "sqrt made NaN"]
+    assert pickle.loads(pickle.dumps(error)).others == error.others
+
+
+def test_a_weight_that_was_already_bad_is_named():
+    model = network(torch.relu)
+    model[2].bias.data.fill_(math.nan)
+    origin = hunt(model, batch()).origin
+    assert (origin.phase, origin.what, origin.module) == ("weights", "2.bias holds NaN", "2")
+
+
+def test_no_sample_is_named_where_all_fail_or_chance_decides():
+    assert hunt(network(logarithm), -batch()).origin.samples == ()
+    model = network(lambda x: F.dropout(x, 0.05).log())
+    torch.manual_seed(3)
+    origin = hunt(model, batch()).origin
+    assert (origin.what, origin.samples) == ("log made infinity", ())
+
+
+def test_the_replay_sees_the_batch_as_it_arrived():
+    model = network(logarithm)
+    origin = hunt(model, batch(0.4), loss=lambda x: model(x.sub_(0.9)).mean()).origin
+    assert origin.samples == (4,)
+
+
+def test_a_failure_that_does_not_repeat_gets_no_cause():
+    model, factors = network(torch.relu), [1, math.nan]
+    origin = hunt(model, batch(), loss=lambda x: model(x).mean() * factors.pop()).origin
+    assert (origin.phase, origin.line) == ("unknown", None) and "was finite" in origin.what
+    factors = [math.nan]
+    origin = hunt(model, batch(), loss=lambda x: model(x).mean() * factors.pop()).origin
+    assert origin.phase == "unknown" and "IndexError" in origin.what
+
+
+def train(model, optimizer, batches):
+    guard = NanGuard(model, optimizer)
+    for x in batches:
+        optimizer.zero_grad()
+        guard.backward(lambda x: model(x).mean(), x)
+        guard.step()  # planted
+
+
+def test_an_optimizer_that_divides_zero_by_zero():
+    model = network(torch.relu)
+    with pytest.raises(NonFiniteError, match=r"0\.weight: .*NaN in the weight.*eps=0") as caught:
+        train(model, torch.optim.Adam(model.parameters(), eps=0), [-batch()])
+    origin = caught.value.origin
+    assert (origin.phase, origin.module) == ("optimizer", "0") and origin.code.endswith("planted")
+
+
+def test_a_running_square_that_overflows_behind_finite_weights():
+    model = network(torch.relu)
+    with pytest.raises(NonFiniteError, match="infinity in its exp_avg_sq") as caught:
+        train(model, torch.optim.Adam(model.parameters()), [batch(), batch(), batch(1e25)])
+    assert caught.value.step == 2 and all(one.isfinite().all() for one in model.parameters())
+
+
+def test_a_gradient_spoilt_after_backward_is_not_put_down_to_the_update():
+    model = network(torch.relu)
+    guard = NanGuard(model, torch.optim.SGD(model.parameters()))
+    guard.backward(lambda x: model(x).mean(), batch())
+    model[2].bias.grad.fill_(math.nan)
+    with pytest.raises(NonFiniteError, match=r"2\.bias: its gradient was spoilt outside"):
+        guard.step()
+
+
+def test_huge_but_finite_values_and_sparse_gradients_are_no_alarm():
+    model = network(torch.relu)
+    train(model, torch.optim.SGD(model.parameters(), 1e-30), [batch(1e25)])
+    table = nn.Embedding(9, 2, sparse=True)
+    train(table, torch.optim.SGD(table.parameters()), [torch.tensor([1, 2])])
+    assert model[0].weight.grad.square().isinf().any() and table.weight.grad.is_sparse
+
+
+def test_a_healthy_run_is_the_same_bit_for_bit():
+    plain = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 1))
+    guarded, batches = copy.deepcopy(plain), torch.randn(4, 6, 6)
+    torch.manual_seed(0)
+    train(guarded, torch.optim.Adam(guarded.parameters()), batches)
+    torch.manual_seed(0)
+    optimizer = torch.optim.Adam(plain.parameters())
+    for x in batches:
+        optimizer.zero_grad()
+        plain(x).mean().backward()
+        optimizer.step()
+    torch.testing.assert_close(guarded.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_faults_at_random_places_in_torchs_transformer(seed):
+    choose = random.Random(seed)
+    torch.manual_seed(seed)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 3), torch.randn(5, 5, 8)
+    index, sample = choose.randrange(3), choose.randrange(5)
+    name, phase = choose.choice(["linear1", "norm2"]), choose.choice(["forward", "backward"])
+    keep = torch.ones(5, 1, 1)
+    keep[sample], now = 0, {}
+    fault = logarithm if phase == "forward" else root
+    inner = model.layers[index].get_submodule(name)
+    planted = nn.Sequential(inner, Apply(lambda h: fault((h.square() + 1) * now["keep"])))
+    model.layers[index].set_submodule(name, planted)
+
+    def loss(x, keep):
+        now["keep"] = keep
+        return model(x, mask=nn.Transformer.generate_square_subsequent_mask(5))[..., 0].mean()
+
+    origin = hunt(model, x, keep, loss=loss).origin
+    assert (origin.phase, origin.module) == (phase, f"layers.{index}.{name}.1")
+    assert origin.samples == (sample,) and origin.code.endswith("# planted")
+
+
+def test_bad_input_is_refused():
+    model = network(torch.relu)
+    with pytest.raises(TypeError, match="one element"):
+        NanGuard(model).backward(model, batch())
+    with pytest.raises(ValueError, match="needs the optimizer"):
+        NanGuard(model).step()
