@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from support import python
-from torchbook.catalogue import pages
 from torchbook.cli import main
-from torchbook.commands.why import LIMIT
-from torchbook.records import records_of
+from torchbook.content.catalogue import pages
+from torchbook.content.records import records_of
 from torchbook.why import explain
-from torchbook.why.answers import known_errors
+from torchbook.why.logs import LIMIT
 from torchbook.why.paste import decode
+from torchbook.why.store import causes
 
 OOM = "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB"
 
@@ -80,13 +80,8 @@ def test_every_error_that_a_page_shows_leads_back_to_its_id():
     assert misses((record["id"], record["message"]) for record in shown) == []
 
 
-def test_each_id_has_one_owner_and_its_symptom_finds_it():
-    entries = [entry for page in pages() for entry in page.errors]
-    ids = [entry["id"] for entry in entries]
-    assert len(ids) == len(set(ids))
-    assert {name for error in known_errors() for name in error.hides} <= set(ids)
-    assert all(entry["cause"] and entry["fix"] for entry in entries)
-    assert misses((entry["id"], entry["symptom"]) for entry in entries) == []
+def test_each_symptom_finds_its_cause():
+    assert misses((one.id, one.symptom) for one in causes().values() if one.symptom) == []
 
 
 def test_letters_lost_in_a_screenshot():
@@ -132,7 +127,7 @@ def test_files_in_every_encoding(encoding, tmp_path, capsys):
     log.write_bytes("PS> python train.py\r\n非法指令 (核心已转储)\r\n".encode(encoding))
     assert main(["why", str(log), "--json"]) == 0
     (answer,) = json.loads(capsys.readouterr().out)
-    assert list(answer) == ["id", "topic", "cause", "fix", "evidence"]
+    assert list(answer)[:7] == ["id", "topic", "cause", "fix", "evidence", "broken", "fixed"]
     assert (answer["id"], answer["topic"]) == ("illegal-instruction", "illegal_instruction")
 
 

@@ -71,7 +71,7 @@ def test_the_size_of_a_chunk_does_not_matter(monkeypatch):
     text = "[rank0]: one line\n" * 50 + "x" * 300
     whole = normalise(text)
     monkeypatch.setattr(paste, "_CHUNK", 41)
-    assert normalise(text) == whole == b"oneiine" * 50 + b"x" * 300
+    assert paste.Paste(text).normalised == whole == b"oneiine" * 50 + b"x" * 300
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -85,10 +85,10 @@ def test_fuzzing_raises_nothing_and_finds_nothing(seed):
 
 def test_the_index_of_a_long_paste_misses_no_alignment():
     phrase = Phrase.parse("the words that are sought")
-    for offset in range(9):
-        haystack = Haystack(b"x" * (70_000 + offset) + phrase.letters + b"x" * 70_000)
+    for start in range(2**16 - 30, 2**16 + 9):  # also across the end of a section
+        haystack = Haystack(b"x" * start + phrase.letters + b"x" * 70_000)
         haystack.prepare([phrase])
-        assert [span.start for span in haystack.find(phrase)] == [70_000 + offset]
+        assert [span.start for span in haystack.find(phrase)] == [start]
 
 
 @pytest.mark.parametrize(

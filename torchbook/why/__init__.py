@@ -1,4 +1,4 @@
-"""From a pasted error to the page that fixes it. Only the standard library is imported."""
+"""From a pasted error to its cause and its fix. Nothing here imports torch."""
 
 from torchbook.why.answers import Answer, explain
 

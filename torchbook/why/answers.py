@@ -1,88 +1,87 @@
-"""Match a paste against the errors that the pages declare, and rank what matches."""
+"""Fit a cause to the paste in which it was found: its numbers, its situation and its frame."""
 
+import re
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
-from torchbook.catalogue import Page, pages
-from torchbook.errors import TorchbookError
-from torchbook.records import records_of
-from torchbook.why.haystack import Haystack, Span
-from torchbook.why.paste import normalise, squeeze
-from torchbook.why.signature import Signature
+from torchbook.why.matches import Match, best_matches
+from torchbook.why.paste import Paste, plain
+from torchbook.why.store import Cause, Detail, causes
+from torchbook.why.tracebacks import Frame, last_own_frame, traceback_above
 
-_EVIDENCE = ("reproduced", "stand-in", "quoted")
-_OURS = [squeeze(name) for name in ("torch", "onnx", "aten::native", "tensorboardX")]
-_FRAMEWORKS = "tensorflow paddle mxnet mindspore oneflow jittor megengine chainer jaxlib keras.src"
-_OTHERS = [squeeze(name) for name in _FRAMEWORKS.split()]
-"""They word some errors as PyTorch does."""
-_TRACEBACK = 3000
+_MESSAGE = 1000
+"""Characters after the matching line that may still belong to its message."""
 
 
 @dataclass(frozen=True)
 class Answer:
-    id: str
-    topic: str
+    known: Cause
     cause: str
-    fix: str
-    evidence: str
+    """What the error means, with the numbers and names of this message."""
+    fixes: list[str]
+    """The situations that lead to it, each with its fix, the likeliest first."""
+    frame: Frame | None = None
+
+    @property
+    def id(self) -> str:
+        return self.known.id
+
+    @property
+    def evidence(self) -> str:
+        return self.known.evidence
+
+    def describe(self) -> dict[str, object]:
+        return {
+            "id": self.id,
+            "topic": self.known.topic,
+            "cause": self.cause,
+            "fix": " ".join(self.fixes),
+            "evidence": self.evidence,
+            "broken": self.known.broken,
+            "fixed": self.known.fixed,
+            "source": self.known.source,
+            "frame": self.frame and self.frame._asdict(),
+        }
 
 
-class KnownError:
-    def __init__(self, page: Page, entry: dict[str, Any]) -> None:
-        self.page, self.entry = page, entry
-        self.id: str = entry["id"]
-        self.strong = [Signature.parse(text) for text in entry.get("match", [])]
-        self.weak = [Signature.parse(text) for text in entry.get("weak", [])]
-        self.hides: list[str] = entry.get("hides", [])
-        self.any_library: bool = entry.get("any_library", False)
-
-    def answer(self) -> Answer:
-        records = records_of(self.page.notebook, "error")
-        shown = [record["evidence"] for record in records if record["id"] == self.id]
-        if not shown:
-            raise TorchbookError(f"{self.page.topic} declares {self.id}, and does not show it.")
-        evidence = min(shown, key=_EVIDENCE.index)
-        return Answer(self.id, self.page.topic, self.entry["cause"], self.entry["fix"], evidence)
+def _one_line(*parts: str) -> str:
+    return " ".join(" ".join(parts).split())
 
 
-@cache
-def known_errors() -> list[KnownError]:
-    return [KnownError(page, entry) for page in pages() for entry in page.errors]
+def _said(detail: Detail, message: str) -> str:
+    """Nothing, if a line break leaves it open where a number or a name ends."""
+    pattern = re.compile(detail.pattern.replace(" ", r"\s*"))
+    readings = (pattern.search(message.replace("\n", joint)) for joint in ("", " "))
+    said = {_one_line(detail.says.format(one[0], *one.groups())) for one in readings if one}
+    return said.pop() if len(said) == 1 else ""
 
 
-def _from_another_library(span: Span, paste: Haystack) -> bool:
-    around = paste.letters[max(span.start - _TRACEBACK, 0) : span.end + _TRACEBACK // 10]
-    return any(name in around for name in _OTHERS) and not any(name in around for name in _OURS)
+def in_general(cause: Cause) -> Answer:
+    fixes = [_one_line(one.when, one.fix) for one in cause.situations]
+    return Answer(cause, _one_line(cause.meaning), fixes)
 
 
-def _rank(error: KnownError, paste: Haystack) -> tuple[int, bool, int] | None:
-    """Errors, then halves of errors, then warnings; within each, intact before damaged.
-
-    Of two errors the earlier comes first, as the likely cause of the later. Of two warnings the
-    later does, as the nearer to whatever went wrong.
-    """
-    levels = [
-        (span for signature in error.strong for span in signature.whole(paste)),
-        (span for signature in error.strong for span in signature.cut_off(paste)),
-        (span for signature in error.weak for span in signature.whole(paste)),
-        (span for signature in error.weak for span in signature.cut_off(paste)),
-    ]
-    for level, spans in enumerate(levels):
-        ranks = ((level, s.mistakes > 0, -s.end if level > 1 else s.start, s) for s in spans)
-        for *_, damaged, place, span in sorted(ranks, key=lambda rank: rank[:3]):
-            if error.any_library or not _from_another_library(span, paste):
-                return level, damaged, place
-    return None
+def _answer(match: Match, paste: Paste) -> Answer:
+    cause = match.cause
+    start, end = paste.line_at(match.span.start)
+    message = plain(paste.text[start : end + _MESSAGE])
+    traceback = traceback_above(paste.text, end)
+    meaning = cause.meaning_if_weak if match.is_weak and cause.meaning_if_weak else cause.meaning
+    detail = next(filter(None, (_said(one, message) for one in cause.details)), "")
+    situations = sorted(
+        cause.situations,
+        key=lambda one: not (one.sign and re.search(one.sign, f"{traceback}\n{message}")),
+    )
+    fixes = [_one_line(one.when, one.fix) for one in situations]
+    return Answer(cause, _one_line(meaning, detail), fixes, last_own_frame(traceback))
 
 
 def explain(text: str) -> list[Answer]:
     """What the book knows about the errors in a message or a log, best first."""
-    paste, known = Haystack(normalise(text)), known_errors()
-    paste.prepare([p for error in known for s in error.strong + error.weak for p in s.phrases])
-    ranks = {error.id: rank for error in known if (rank := _rank(error, paste))}
-    hidden = {name for error in known if error.id in ranks for name in error.hides}
-    found = [error for error in known if error.id in ranks.keys() - hidden]
-    # A specific cause takes the place of the general one that it hides.
-    found.sort(key=lambda error: min(ranks[i] for i in [error.id, *error.hides] if i in ranks))
-    return [error.answer() for error in found]
+    paste = Paste(text)
+    return [_answer(match, paste) for match in best_matches(paste)]
+
+
+def answers_to(text: str) -> list[Answer]:
+    """As `explain`, but `text` may also be the id of a cause."""
+    named = causes().get(text.strip()) if len(text) < 100 else None
+    return [in_general(named)] if named else explain(text)

@@ -1,8 +1,9 @@
 """Find phrases in a normalised paste: exactly anywhere, and with wrong letters near its ends."""
 
 import itertools
+import operator
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from torchbook.why.paste import squeeze, without_digits
@@ -13,6 +14,7 @@ _LETTERS_PER_MISTAKE, _SHORTEST_ALONE, _SHORTEST_LITERAL = 7, 14, 19
 _OCCURRENCES = 100
 """Tried from each end of a paste, so that a phrase repeated a million times costs no more."""
 _BLOCK = 4096
+_SECTION, _LONGEST_PHRASE = 2**16, 512
 
 
 class Phrase(NamedTuple):
@@ -21,6 +23,7 @@ class Phrase(NamedTuple):
     has_digits: bool
     allowed: int
     """How many letters may be wrong."""
+    is_literal: bool = False
 
     @classmethod
     def parse(cls, text: str, alone: bool = True) -> "Phrase":
@@ -29,7 +32,8 @@ class Phrase(NamedTuple):
         letters = without_digits(squeezed)
         if text.startswith("`"):
             has_digits = squeezed != letters
-            return cls(squeezed, has_digits, len(letters) >= _SHORTEST_LITERAL and not has_digits)
+            allowed = len(letters) >= _SHORTEST_LITERAL and not has_digits
+            return cls(squeezed, has_digits, allowed, is_literal=True)
         too_short = alone and len(letters) < _SHORTEST_ALONE
         return cls(letters, False, 0 if too_short else len(letters) // _LETTERS_PER_MISTAKE)
 
@@ -79,14 +83,19 @@ class Haystack:
 
     def __init__(self, normalised: bytes) -> None:
         self.with_digits, self.letters = normalised, without_digits(normalised)
-        self._words: set[int] | None = None
+        self._sections_with: dict[int, int] | None = None
+        """For each 8-byte word of a phrase, a bit for each section of the paste that has it."""
         self._found: dict[Phrase, list[Span]] = {}
 
     def prepare(self, phrases: list[Phrase]) -> None:
         """One pass over a long paste that rules out most phrases, each of which would need one."""
-        if len(self.letters) > 10 * TOLERANT_REGION:
-            wanted = {w for p in phrases for words in _alignments(p.letters) for w in words}
-            self._words = wanted.intersection(_words(self.letters))
+        if len(self.letters) <= 10 * TOLERANT_REGION:
+            return
+        wanted = {w for p in phrases for words in _alignments(p.letters) for w in words}
+        self._sections_with = dict.fromkeys(wanted, 0)
+        for number, section in enumerate(self._sections):
+            for word in wanted.intersection(_words(section)):
+                self._sections_with[word] |= 1 << number
 
     def find(self, phrase: Phrase) -> list[Span]:
         if phrase not in self._found:
@@ -97,8 +106,12 @@ class Haystack:
 
     def _may_hold(self, phrase: Phrase) -> bool:
         """False only if the phrase is nowhere exactly."""
-        words = self._words
-        return words is None or any(map(words.issuperset, _alignments(phrase.letters)))
+        if self._sections_with is None:
+            return True
+        letters, possible = without_digits(phrase.letters), 0
+        for words in _alignments(letters):
+            possible |= reduce(operator.and_, map(self._sections_with.__getitem__, words), -1)
+        return any(possible >> n & 1 and letters in one for n, one in enumerate(self._sections))
 
     def _exact(self, phrase: Phrase) -> Iterator[Span]:
         if not self._may_hold(phrase):
@@ -130,6 +143,12 @@ class Haystack:
             mistakes, end = closest(wanted, window)
             if mistakes <= allowed:
                 yield Span(max(start + end - size, start), start + end, mistakes)
+
+    @cached_property
+    def _sections(self) -> list[bytes]:
+        """They overlap, so that each occurrence of a phrase lies whole in one of them."""
+        starts = range(0, len(self.letters), _SECTION)
+        return [self.letters[start : start + _SECTION + _LONGEST_PHRASE] for start in starts]
 
     @cached_property
     def _tolerant_regions(self) -> list[tuple[int, int]]:

@@ -6,6 +6,7 @@ import traceback
 from typing import Any
 
 from torchbook.why.answers import explain
+from torchbook.why.layout import as_text
 
 _EVENT = "post_run_cell"
 
@@ -19,14 +20,9 @@ def _add_hint(result: Any) -> None:
         from IPython.display import display
 
         for answer in explain("".join(traceback.format_exception(error)))[:1]:
-            page = f"Page: {answer.topic} ({answer.id}, {answer.evidence})"
-            lines = [f"Torchbook: {answer.cause}", f"Fix: {answer.fix}", page]
-            markup = "<br>".join(map(html.escape, lines))
-            data = {
-                "text/plain": "\n".join(lines),
-                "text/html": f"<blockquote>{markup}</blockquote>",
-            }
-            display(data, raw=True)
+            text = f"Torchbook: {as_text(answer, answer.known.topic)}"
+            markup = f"<blockquote><pre>{html.escape(text)}</pre></blockquote>"
+            display({"text/plain": text, "text/html": markup}, raw=True)
 
 
 def load(shell: Any) -> None:

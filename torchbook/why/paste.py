@@ -1,19 +1,18 @@
 """Undo what terminals, loggers and editors do to a message, and keep what survives them all."""
 
-import codecs
+import bisect
+import io
+import itertools
 import re
 import string
 from collections.abc import Iterator
 
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_CHUNK = 2**18
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030"]
+_CHUNK = 2**15
 
-_FULL_WIDTH = re.compile("[０-９Ａ-Ｚａ-ｚ［］]+")
-_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_TO_ASCII = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
+_TO_ASCII |= str.maketrans(dict(zip("\u3000。、【】‘’“”×", " .,[]''\"\"x", strict=True)))
+_FULL_WIDTH = re.compile("[\uff01-\uff5e\u3000。、【】‘’“”×]+")
 # The escape character itself is often lost or spelt out on the way.
 _COLOUR = re.compile(r"\[(?:[0-9;]{1,24}+m|(?<=\x1b\[)[0-9;?]{0,24}+[A-Za-z])")
 _SPELT_OUT = re.compile(r"\\(?:x1b|u001b|033)")
@@ -42,17 +41,11 @@ _LOOKALIKES = bytes.maketrans(b"l", b"i")  # I and l are one shape in most scree
 
 
 def decode(raw: bytes) -> str:
-    """UTF-8, UTF-16 with or without its mark, or GBK. What cannot be read is replaced."""
-    for mark, encoding in _BOMS.items():
-        if raw.startswith(mark):
-            return raw.decode(encoding, "replace")
-    even, odd = raw[0:4096:2].count(0), raw[1:4096:2].count(0)
-    if abs(even - odd) > min(len(raw), 4096) / 8:
-        return raw.decode("utf-16-le" if odd > even else "utf-16-be", "replace")
-    text = raw.decode("utf-8-sig", "replace")
-    unreadable = text.count("\ufffd")
-    readable = len(text) - len(text.encode("ascii", "ignore")) - unreadable
-    return text if readable >= unreadable else raw.decode("gb18030", "replace")
+    """What cannot be read is replaced."""
+    import chardet  # a message on the command line is text already, and need not wait for this
+
+    found = chardet.detect(raw, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    return io.TextIOWrapper(io.BytesIO(raw), found["encoding"], "replace").read()
 
 
 def squeeze(text: str) -> bytes:
@@ -69,31 +62,68 @@ def without_digits(squeezed: bytes) -> bytes:
 
 def normalise(text: str) -> bytes:
     """`squeeze`, after taking away colour codes, line prefixes and listings of source code."""
-    return b"".join(squeeze(_undecorated(chunk)) for chunk in _chunks(text))
+    lines = _without_litter(text).splitlines()
+    messages = {line: _message_of(line) for line in set(lines)}  # a log repeats itself
+    return squeeze("".join(map(messages.__getitem__, lines)))
 
 
-def _undecorated(text: str) -> str:
+def plain(text: str) -> str:
+    """The lines as the program wrote them, without colour codes and prefixes."""
+    return "\n".join(map(_without_prefixes, _without_litter(text).splitlines()))
+
+
+class Paste:
+    """A text, its normalised form, and the way back from a letter of that form to its line."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._chunks = list(_chunks(text))
+        pieces = [normalise(text[start:end]) for start, end in self._chunks]
+        self.normalised = b"".join(pieces)
+        self._letters = [0, *itertools.accumulate(len(without_digits(one)) for one in pieces)]
+        self._lines: dict[int, tuple[list[int], list[int]]] = {}
+
+    def line_at(self, letter: int) -> tuple[int, int]:
+        """Where in the text the line with this letter starts and ends."""
+        letter = min(letter, self._letters[-1] - 1)
+        chunk = bisect.bisect_right(self._letters, letter) - 1
+        if chunk not in self._lines:
+            start, end = self._chunks[chunk]
+            lines = self.text[start:end].splitlines(keepends=True)
+            sizes = {line: len(without_digits(normalise(line))) for line in set(lines)}
+            self._lines[chunk] = (
+                list(itertools.accumulate(map(sizes.__getitem__, lines))),
+                list(itertools.accumulate(map(len, lines), initial=start)),
+            )
+        letters, offsets = self._lines[chunk]
+        line = bisect.bisect_right(letters, letter - self._letters[chunk])
+        return offsets[line], offsets[line + 1]
+
+
+def _without_litter(text: str) -> str:
     if not text.isascii():
-        text = _FULL_WIDTH.sub(lambda run: run[0].translate(_TO_ASCII), text).replace("：", ":")
+        text = _FULL_WIDTH.sub(lambda run: run[0].translate(_TO_ASCII), text)
     for litter in (_COLOUR, _SPELT_OUT, _ENTITY):
         text = litter.sub("", text)
-    lines = text.splitlines()
-    messages = {line: _message_of(line) for line in set(lines)}  # a log repeats itself
-    return "".join(map(messages.__getitem__, lines))
+    return text.replace("\x1b", "")
+
+
+def _without_prefixes(line: str) -> str:
+    prefixes = _PREFIXES.match(line)
+    return line[prefixes.end() :].removeprefix(":") if prefixes else line
 
 
 def _message_of(line: str) -> str:
-    if prefixes := _PREFIXES.match(line):
-        line = line[prefixes.end() :]
+    line = _without_prefixes(line)
     return "" if _LISTING.fullmatch(line) else line
 
 
-def _chunks(text: str) -> Iterator[str]:
+def _chunks(text: str) -> Iterator[tuple[int, int]]:
     """Pieces that end with a line where there is one, so that temporary copies stay small."""
     start = 0
     while start < len(text):
         end = start + _CHUNK
         if end < len(text):
             end = text.rfind("\n", start, end) + 1 or end
-        yield text[start:end]
+        yield start, end
         start = end

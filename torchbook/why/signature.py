@@ -1,5 +1,6 @@
-"""A signature: the words by which an error is known. docs/writing-pages.md has the syntax."""
+"""A signature: the words by which an error is known. docs/causes.md has the syntax."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ _ERROR, _OPENING, _SHORTEST_REST = Phrase.parse("error").letters, 26, 9
 """An opening such as "RuntimeError: CUDA error:" is common to many errors, and tells nothing."""
 _TEMPLATE = tuple(Phrase.parse(word).letters for word in ("format", "join"))
 """What follows a message in source code, as in "Missing key(s): {}".format(keys)."""
+_LAST_NAME, _WHOLE_NAME = re.compile(r" '([\w.]+)'`$"), r"(?im)(?<![a-z_]){}(?:[^\w\s.]|\s*$)"
+"""By letters alone, "no attribute 'to'" would also be found in "no attribute 'tolist'"."""
 
 
 @dataclass(frozen=True)
@@ -20,15 +23,21 @@ class Signature:
     parts: tuple[Phrase, ...]
     required: tuple[Phrase, ...]
     forbidden: tuple[Phrase, ...]
+    spellings: tuple[str, ...]
+    """Regular expressions for what letters alone cannot tell, such as torch from torch_scatter."""
 
     @classmethod
     def parse(cls, text: str) -> "Signature":
         main, *conditions = text.split(" + ")
         parts = main.split(" ... ")
+        spellings = tuple(one[4:] for one in conditions if one.startswith("re: "))
+        spellings += tuple(map(_WHOLE_NAME.format, _LAST_NAME.findall(main)))
+        conditions = [one for one in conditions if not one.startswith("re: ")]
         signature = cls(
             tuple(Phrase.parse(part, alone=len(parts) == 1) for part in parts),
             tuple(Phrase.parse(one) for one in conditions if not one.startswith("not: ")),
             tuple(Phrase.parse(one[5:]) for one in conditions if one.startswith("not: ")),
+            spellings,
         )
         if not all(phrase.letters for phrase in signature.phrases):
             raise ValueError(f"a part of the signature {text!r} has no letters")
@@ -42,7 +51,7 @@ class Signature:
         return (span for span in _chains(self.parts, paste) if self._in_context(span, paste))
 
     def cut_off(self, paste: Haystack) -> Iterator[Span]:
-        """Matches of which the end of the paste took less than half."""
+        """Matches of which the end of the paste took less than half, and no literal part."""
         if not any(paste.letters[-3:] in without_digits(part.letters) for part in self.parts):
             return
         sizes = [len(without_digits(part.letters)) for part in self.parts]
@@ -50,6 +59,8 @@ class Signature:
         if (opening := self.parts[0].letters.rfind(_ERROR, 0, _OPENING)) >= 0:
             needed = max(needed, opening + len(_ERROR) + _SHORTEST_REST)
         for index, part in enumerate(self.parts):
+            if any(later.is_literal for later in self.parts[index + 1 :]):
+                continue
             text = paste.with_digits if part.has_digits else paste.letters
             lengths = range(len(part.letters), max(needed - sum(sizes[:index]), 4) - 1, -1)
             kept = next((n for n in lengths if text.endswith(part.letters[:n])), 0)
@@ -60,6 +71,10 @@ class Signature:
                 span = Span(head.start, end, head.mistakes)
                 if 0 <= end - kept - head.end <= _GAP and self._in_context(span, paste):
                     yield span
+
+    def is_spelt_in(self, message: str) -> bool:
+        readings = (message, message.replace("\n", ""))
+        return all(any(re.search(one, text) for text in readings) for one in self.spellings)
 
     def _in_context(self, span: Span, paste: Haystack) -> bool:
         def within(reach: int, phrase: Phrase) -> bool:

@@ -1,0 +1,63 @@
+"""An answer as text, for a terminal or for the hint under a notebook's cell."""
+
+import textwrap
+
+from torchbook.why.answers import Answer
+from torchbook.why.tracebacks import Frame
+
+_WIDTH, _MARGIN, _LONGEST_QUOTE = 100, 9, 300
+EVIDENCE = {
+    "reproduced": "reproduced from real library code",
+    "stand-in": "reproduced with a stand-in",
+    "quoted": "quoted, not produced here",
+    "finding": "a finding of torchbook export or doctor",
+}
+
+
+def printable(text: str) -> str:
+    """Words from a log must not steer the terminal that shows them."""
+    return "".join(c if c.isprintable() else "\ufffd" for c in text)
+
+
+def _wrapped(text: str, mark: str = "") -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH - _MARGIN,
+        initial_indent=mark,
+        subsequent_indent=" " * len(mark),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _place(frame: Frame) -> list[str]:
+    lines = [f"{frame.file}, line {frame.line}", *([f"  {frame.code}"] if frame.code else [])]
+    return [line[:_LONGEST_QUOTE] for line in lines]
+
+
+def _example(program: str) -> list[str]:
+    lines = [line for line in program.splitlines() if not line.startswith(("  import ", "  from "))]
+    heading = "A small program that fails with the - lines, and runs with the + lines:"
+    return [heading, *(line for line in lines if line.strip())]
+
+
+def as_text(answer: Answer, page: str, *, with_example: bool = True) -> str:
+    known, numbered = answer.known, len(answer.fixes) > 1
+    fields = {
+        "Cause": _wrapped(answer.cause),
+        "Where": _place(answer.frame) if answer.frame else [],
+        "Fix": [
+            line
+            for number, fix in enumerate(answer.fixes, 1)
+            for line in _wrapped(fix, f"{number}. " * numbered)
+        ],
+        "Try": _example(known.program) if known.program and with_example else [],
+        "From": [known.source] if known.source else [],
+        "Page": [page],
+    }
+    lines = [
+        f"  {f'{name}:' * (number == 0):{_MARGIN - 2}}{printable(line)}"
+        for name, block in fields.items()
+        for number, line in enumerate(block)
+    ]
+    return "\n".join([f"{answer.id} ({EVIDENCE[answer.evidence]})", *lines])

@@ -1,0 +1,85 @@
+"""The known causes, read from causes/CHAPTER/TOPIC.toml. docs/causes.md describes the fields."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import rtoml  # tomllib would take a quarter of the time that an answer may take
+
+from torchbook.errors import TorchbookError
+from torchbook.files import CAUSES
+
+
+class Situation(NamedTuple):
+    fix: str
+    when: str = ""
+    sign: str = ""
+    """A regular expression. If the traceback has it, this situation is listed first."""
+
+
+class Detail(NamedTuple):
+    pattern: str
+    says: str
+
+
+class Cause(NamedTuple):
+    id: str
+    topic: str
+    meaning: str
+    situations: Sequence[Situation]
+    symptom: str = ""
+    match: Sequence[str] = ()
+    weak: Sequence[str] = ()
+    meaning_if_weak: str = ""
+    details: Sequence[Detail] = ()
+    hides: Sequence[str] = ()
+    general: bool = False
+    any_library: bool = False
+    see_also: Sequence[str] = ()
+    evidence: str = "finding"
+    source: str | None = None
+    program: str = ""
+    needs: Sequence[str] = ()
+
+    @property
+    def broken(self) -> str | None:
+        return self._program_without("+")
+
+    @property
+    def fixed(self) -> str | None:
+        return self._program_without("-")
+
+    def _program_without(self, mark: str) -> str | None:
+        lines = self.program.splitlines()
+        return "".join(f"{line[2:]}\n" for line in lines if not line.startswith(mark)) or None
+
+
+def _cause(id: str, topic: str, entry: dict[str, Any]) -> Cause:
+    entry["situations"] = [Situation(**one) for one in entry.get("situations", [])]
+    entry["details"] = [Detail(**one) for one in entry.get("details", [])]
+    return Cause(id, topic, **entry)
+
+
+def read_causes(folder: Path) -> dict[str, Cause]:
+    found: dict[str, Cause] = {}
+    for path in sorted(folder.glob("*/*.toml")):
+        try:
+            for id, entry in rtoml.loads(path.read_text("utf-8")).items():
+                if id in found:
+                    raise ValueError(f"{id} is also in {found[id].topic}.toml")
+                found[id] = _cause(id, path.stem, entry)
+        except (TypeError, ValueError) as error:
+            raise TorchbookError(f"{path} is not a file of causes: {error}") from None
+    return found
+
+
+@cache
+def causes() -> Mapping[str, Cause]:
+    """Every cause, by its id."""
+    return read_causes(CAUSES)
+
+
+def symptoms(topic: str) -> list[str]:
+    """A typical wording of each error that belongs to a page."""
+    return [one.symptom for one in causes().values() if one.topic == topic and one.symptom]
