@@ -95,12 +95,14 @@ def run() -> Iterator[Target]:
         # torch reads THP_MEM_ALLOC_ENABLE once, so each setting has a process of its own.
         default = json.loads(_in_new_process("everything", *size))
         huge = json.loads(_in_new_process("rivals", *size, THP_MEM_ALLOC_ENABLE="1"))
-        for name, goal in zip(PASSES, [1.5, 2], strict=True):
+        # No forward pass can beat one read of feats, which a larger goal would ask for.
+        for name, over_eager, goal in zip(PASSES, [None, 15], [1, 2], strict=True):
             times, where = default[name], f"{size} {name}:"
             times |= {f"{who}, THP_MEM_ALLOC_ENABLE=1": value for who, value in huge[name].items()}
             for who, seconds in times.items():
                 yield Target(f"{where} {who}", seconds * 1e3, "ms")
-            goals = {"eager": 15, "torch.compile": goal, "torch.compile, THP_MEM_ALLOC_ENABLE=1": 1}
+            goals = {"eager": over_eager, "torch.compile": goal}
+            goals["torch.compile, THP_MEM_ALLOC_ENABLE=1"] = 1
             for who, at_least in goals.items():
                 ratio = times[who] / times["trilinear"]
                 yield Target(f"{where} speed-up over {who}", ratio, "x", at_least=at_least)
@@ -108,7 +110,7 @@ def run() -> Iterator[Target]:
             yield Target(f"{where} the same, with that setting for both", ratio, "x", at_least=1)
             if name == "forward":
                 reads = times["trilinear"] / times["one read of feats"]
-                yield Target(f"{where} time in reads of feats", reads, "x", at_most=1.7)
+                yield Target(f"{where} time in reads of feats", reads, "x", at_most=1.3)
         if sys.platform == "linux":
             yield from _with_fresh_outputs(*size)
             extra = json.loads(_in_new_process("memory", *size))

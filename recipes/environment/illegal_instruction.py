@@ -41,6 +41,8 @@ _FEATURES = {
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The instruction that a program died of, where it lies, and the CPU feature that it needs."""
+
     library: str
     function: str
     instruction: str
@@ -50,6 +52,7 @@ class Diagnosis:
 
     @property
     def advice(self) -> str:
+        """What that means, and what to do about it, in a sentence or two."""
         if re.match(r"ud[012]\b", self.instruction):
             return f"{self.library} stopped itself with a trap. That is its bug, not the CPU's."
         if self.feature is None:
@@ -66,13 +69,20 @@ class Diagnosis:
 
 
 def cpu_flags() -> frozenset[str]:
-    """What this CPU offers. A virtual machine may hide some of its host's features."""
+    """The features of this CPU, such as "avx2", as Linux lists them.
+
+    A virtual machine may hide some of its host's. The set is empty on a CPU that is not x86.
+    """
     found = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return frozenset(found[1].split() if found else ())
 
 
 def feature_of(instruction: str) -> str | None:
-    """The feature that an x86-64 instruction needs. Most of AVX-512 counts as avx512f."""
+    """The feature that an x86-64 instruction needs. Most of AVX-512 counts as avx512f.
+
+    `instruction` is as gdb prints it. The result is a name of `cpu_flags`, or None if the
+    instruction is not in the table.
+    """
     text = " ".join(instruction.lower().split())
     return next((name for name, pattern in _FEATURES.items() if re.search(pattern, text)), None)
 
@@ -80,7 +90,12 @@ def feature_of(instruction: str) -> str | None:
 def diagnose(
     code: str | Sequence[str | Path], *, env: Mapping[str, str] | None = None, timeout: float = 300
 ) -> Diagnosis | None:
-    """Run Python source, or a command given as a list, under gdb. None if it ends well."""
+    """Find the instruction that kills `code` with SIGILL. It returns None if the code ends well.
+
+    `code` is Python source, or a command given as a list, and runs under gdb. `env` adds to the
+    environment. Raises DebugError if gdb cannot run, or if the code fails in another way or takes
+    over `timeout` seconds.
+    """
     stop = crash_site(code, env=env, timeout=timeout)
     if stop is None:
         return None

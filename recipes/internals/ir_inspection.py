@@ -36,6 +36,8 @@ _TRACER_FRAME = re.compile(r"^(.+)\((\d+)\): \S+$", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Source:
+    """The line of Python that a node was made from."""
+
     file: str
     line: int
 
@@ -47,6 +49,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Node:
+    """One row of `node_table`. The shape, module and source are given where the form keeps them."""
+
     name: str
     """Unique in its table."""
     kind: Kind
@@ -69,8 +73,9 @@ class CaptureError(Exception):
 def node_table(ir: Any) -> list[Node]:
     """Every node of `ir`, those in blocks, subgraphs and functions too, each after its inputs.
 
-    Takes an ExportedProgram, an FX GraphModule or Graph, a TorchScript module or function (read
-    inlined) or graph (read as it is), or an ONNXProgram, ModelProto or GraphProto.
+    Takes an ExportedProgram, an FX GraphModule or Graph, a TorchScript module or function
+    (read inlined) or graph (read as it is), or an ONNXProgram, ModelProto or GraphProto. Raises
+    TypeError for anything else; `capture` makes these from a model.
     """
     table = _Table()
     if isinstance(ir, torch.export.ExportedProgram):
@@ -318,6 +323,7 @@ def capture(model: nn.Module, example: torch.Tensor | tuple[Any, ...], form: str
     """A copy of `model` in one of FORMS, with source lines kept. `example` is its arguments.
 
     "torchscript" traces; the further form "script" compiles the source with torch.jit.script.
+    Raises ValueError for an unknown `form`, and CaptureError if the tool fails on the model.
     """
     if form not in (*FORMS, "script"):
         raise ValueError(f"form must be one of {', '.join(FORMS)} or script, not {form!r}")

@@ -30,6 +30,8 @@ _TORCH = Path(torch.__file__).parent
 
 @dataclass(frozen=True)
 class Frozen:
+    """A line at which a tensor became a Python value, which a trace then keeps as a constant."""
+
     file: str
     line: int
     code: str
@@ -42,9 +44,10 @@ class Frozen:
 def frozen_values(model: nn.Module, example: Tensor | tuple[Any, ...]) -> list[Frozen]:
     """Trace a copy of `model` on `example`, its arguments, and list what froze, worst first.
 
-    Only the path that the example takes is seen, and only values that were tensors: a Python
-    flag, counter or random number freezes too, and is not listed. Nor are the checks that a
-    function of torch.nn.functional makes inside itself.
+    Only the path that the example takes is seen, and only values that were tensors: a Python flag,
+    counter or random number freezes too, and is not listed. Nor are the checks that a function of
+    torch.nn.functional makes inside itself. Raises TypeError unless the model is an eager
+    nn.Module, and ValueError if the example holds no tensor.
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"model must be an nn.Module not yet compiled, not {type(model).__name__}")

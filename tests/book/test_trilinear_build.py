@@ -157,6 +157,12 @@ def test_the_cache_is_keyed_on_torch_the_compiler_and_its_flags(empty_cache, tmp
     assert len(set(paths)) == 4
 
 
+def test_the_compilers_path_may_have_a_space(empty_cache, tmp_path, monkeypatch):
+    compiler = script(tmp_path / "my c++", '[ "$1" = --version ] || echo built > library.so')
+    monkeypatch.setenv("CXX", str(compiler))
+    assert cached_library("cpu").read_text() == "built\n"
+
+
 def test_the_first_call_may_be_inside_a_compiled_graph(copy):
     compiled = "torch.compile(trilinear.trilinear_interpolate, fullgraph=True)"
     result = python("-c", USE.replace("trilinear.trilinear_interpolate", compiled), cwd=copy)

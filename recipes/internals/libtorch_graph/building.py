@@ -42,7 +42,10 @@ def run_command(command: Sequence[str | Path], timeout: float) -> str:
 
 
 def torch_flags() -> list[str]:
-    """What follows the source file on the compiler's command line."""
+    """The compiler's flags for building against the installed torch. They follow the source file.
+
+    Raises LibtorchError if that torch has no C++ headers.
+    """
     root = Path(torch.__file__).parent
     bases = (root, Path(sys.prefix), Path(sys.base_prefix))  # conda moves the headers
     base = next((one for one in bases if (one / "include/torch/script.h").exists()), None)
@@ -73,8 +76,9 @@ def _compiler() -> list[str]:
 def build(source: str | Path = SOURCE, *, flags: Sequence[str] = (), timeout: float = 600) -> Path:
     """The executable for `source`, compiled unless the cache has it. `flags` come last.
 
-    The cache goes by the source, flags, compiler and torch, not by headers of your own. It lies
-    in TORCH_EXTENSIONS_DIR, or else in ~/.cache/torch_extensions.
+    The cache goes by the source, flags, compiler and torch, not by headers of your own. It lies in
+    TORCH_EXTENSIONS_DIR, or else in ~/.cache/torch_extensions. Raises LibtorchError if there is no
+    compiler, or if it fails or takes over `timeout` seconds.
     """
     source, compiler = Path(source).expanduser().resolve(), _compiler()
     text = source.read_bytes()

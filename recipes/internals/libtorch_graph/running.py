@@ -16,6 +16,8 @@ STAGES = ("plain", "inlined", "frozen")
 
 @dataclass(frozen=True)
 class Node:
+    """One node of a TorchScript graph: its `kind`, such as `aten::add`, and its values' names."""
+
     depth: int
     """How many `if`s and loops it lies inside."""
     branch: int
@@ -42,7 +44,12 @@ def _walk_graph(*words: str | Path, timeout: float) -> str:
 
 
 def cpp_nodes(file: str | Path, stage: str = "inlined", *, timeout: float = 120) -> list[Node]:
-    """The nodes of a TorchScript file's forward as C++ sees them, each followed by its blocks."""
+    """The nodes of a TorchScript file's forward as C++ sees them, each followed by its blocks.
+
+    `stage` is "plain", "inlined" or "frozen", and another raises ValueError. Raises
+    FileNotFoundError without the file, and LibtorchError if the C++ program cannot be built, fails,
+    or runs for over `timeout` seconds.
+    """
     if stage not in STAGES:
         raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
     table = _walk_graph("nodes", _existing(file), stage, timeout=timeout)
@@ -54,7 +61,11 @@ def cpp_nodes(file: str | Path, stage: str = "inlined", *, timeout: float = 120)
 
 
 def cpp_forward(file: str | Path, *arguments: Any, timeout: float = 120) -> Any:
-    """What a TorchScript file returns in a process without Python: on the CPU, in eval mode."""
+    """What a TorchScript file returns in a process without Python: on the CPU, in eval mode.
+
+    `arguments` are those of its forward. Raises FileNotFoundError without the file, and
+    LibtorchError if the C++ program cannot be built, fails, or runs for over `timeout` seconds.
+    """
     path = _existing(file)
     plain = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), arguments)
     # libtorch cannot unpickle Python's integers beyond 32 bits, so they travel as tensors.

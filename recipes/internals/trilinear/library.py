@@ -25,6 +25,8 @@ _loading: threading.Lock = _shared.setdefault("_loading", threading.Lock())
 
 @dataclass(frozen=True)
 class Kernels:
+    """The compiled kernels that are in use on one kind of device, and their `library` file."""
+
     namespace: str
     """The operators are `torch.ops.<namespace>.interpolate` and its two gradients."""
     library: Path
@@ -33,7 +35,11 @@ class Kernels:
 
 
 def load_kernels(device: str | torch.device = "cpu") -> Kernels:
-    """Build and load the kernels now, as the first call would, and say which are in use."""
+    """Build and load the kernels now, as the first call would, and say which are in use.
+
+    Raises ValueError unless `device` is a CPU or a CUDA device, and BuildError if they cannot be
+    built or loaded.
+    """
     device_type = torch.device(device).type
     if device_type not in ("cpu", "cuda"):
         raise ValueError(f"there are kernels for cpu and cuda, not {device_type}")

@@ -13,10 +13,12 @@ from pathlib import Path
 import pytest
 
 from torchbook.recipes.environment import doctor
+from torchbook.recipes.environment.doctor.redaction import without_secrets
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs the program gcc")
 
+SCRIPT = Path(doctor.__file__).parent.with_suffix(".py")
 TORCH = """
 from unittest.mock import MagicMock
 from types import SimpleNamespace as Bag
@@ -44,7 +46,7 @@ def bare_python(tmp_path_factory):
 
 @pytest.fixture
 def examine(bare_python, tmp_path):
-    """Run the file in a Python that holds only `packages`, and check that it writes nothing."""
+    """Run the script in a Python that holds only `packages`, and check that it writes nothing."""
 
     def run(packages, *words, **variables):
         for name, source in packages.items():
@@ -52,7 +54,7 @@ def examine(bare_python, tmp_path):
         before = set(tmp_path.rglob("*"))
         places = ["PYTHONPATH", "LD_LIBRARY_PATH", "HOME", "TMPDIR", "PATH"]
         env = {**dict.fromkeys(places, str(tmp_path)), "CUDA_VISIBLE_DEVICES": "", **variables}
-        command = [bare_python, doctor.__file__, "--json", *words]
+        command = [bare_python, SCRIPT, "--json", *words]
         done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, timeout=60)
         assert not done.stderr and set(tmp_path.rglob("*")) == before
         report = json.loads(done.stdout)
@@ -75,6 +77,17 @@ def test_a_cuda_wheel_without_a_gpu_is_healthy(examine):
     assert all(list(f) == ["id", "severity", "message", "fix", "topic"] for f in report["findings"])
 
 
+def test_the_script_prints_a_report_and_leaves_its_own_folder_alone(bare_python, tmp_path):
+    shutil.copytree(SCRIPT.with_suffix(""), tmp_path / "doctor", ignore=lambda *_: ["__pycache__"])
+    script = shutil.copy(SCRIPT, tmp_path)
+    (tmp_path / "torch.py").write_text("raise OSError('the current folder is not examined')")
+    before = set(tmp_path.rglob("*"))
+    env = {"PATH": "", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([bare_python, script], cwd=tmp_path, env=env, capture_output=True)
+    assert b"\nwarning: torch-missing\n" in done.stdout, done.stderr
+    assert set(tmp_path.rglob("*")) == before
+
+
 def test_no_torch(examine):
     assert "torch-missing" in [finding["id"] for finding in examine({})[1]["findings"]]
 
@@ -94,6 +107,11 @@ def test_an_import_that_dies(examine, source, id, words):
     errors, report = examine({"torch": source})
     assert list(errors) == [id] and words in errors[id]["message"]
     assert report["facts"]["system"]["python"]
+
+
+def test_a_crash_is_not_blamed_on_the_standard_library(examine):
+    errors, _ = examine({"torch": "import kernels", "kernels": "import csv, os; os.abort()"})
+    assert "the last import was kernels" in errors["package-broken"]["message"]
 
 
 def test_a_hang_is_named_and_its_children_are_stopped(examine):
@@ -167,6 +185,12 @@ def test_no_secret_is_printed(examine, ending):
     assert "x.test" in json.dumps(report) and "LEAK" not in json.dumps(report)
 
 
+def test_secrets_are_hidden_inside_lists_too():
+    facts = {"failures": [{"lines": ["got plainLEAK"]}], "count": 1}
+    hidden = without_secrets(facts, {"MY_API_KEY": "plainLEAK"})
+    assert hidden == {"failures": [{"lines": ["got ***"]}], "count": 1}
+
+
 def test_the_real_onnxruntime_runs_the_probe(tmp_path):
     pytest.importorskip("onnxruntime")
     for name in ("torch", "torchvision"):
@@ -208,7 +232,11 @@ NO_GPU = machine(available=False)
         (machine(driver="12.2", available=False), "error cuda-not-available", "whl/cu126"),
         (machine(cuda=None, available=False), "warning cuda-not-available", "without CUDA"),
         ({**NO_GPU, "driver": {}}, "warning cuda-not-available", "--gpus all"),
-        ({**NO_GPU, "driver": {"status": 804}}, "error cuda-not-available", "Reboot"),
+        ({**NO_GPU, "driver": {"status": 999}}, "error cuda-not-available", "Reboot"),
+        ({**NO_GPU, "driver": {"status": 802}}, "error cuda-not-available", "fabricmanager"),
+        ({**NO_GPU, "driver": {"status": 804}}, "error cuda-not-available", "cuda/compat"),
+        (machine(ort={**ORT, "version": "1.26.0"}), "error ort-cuda-provider", "CUDA 12.x"),
+        (machine(ort={**ORT, "version": "1.27.0"}), "error ort-cuda-provider", "CUDA 13.0"),
         (machine(failures={"cuDNN": raised("incompatible")}), "error cudnn-broken", "LD_LIBRARY"),
         (machine(failures={"cuDNN": raised("out of memory")}), "warning cuda-oom", "nvidia-smi"),
         (machine(version="2.100.0", cuda="15.0", driver="15.0"), "info unknown-version", "2.100"),

@@ -13,7 +13,7 @@ from torch import nn
 
 from torchbook.recipes.internals.ir_inspection import FORMS, CaptureError, capture, node_table
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:.*torch\.jit.* is deprecated")
+pytestmark = pytest.mark.filterwarnings(r"ignore:.*torch\.jit.* is (deprecated|not supported)")
 
 ARITY = {"sin": 1, "cos": 1, "tanh": 1, "add": 2, "mul": 2, "sub": 2}
 
@@ -216,7 +216,7 @@ def test_wrong_arguments_are_named():
         capture(Inner(), torch.ones(3), "jit")
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is (deprecated|not supported)")
 def test_the_graph_inside_a_fork_is_listed():
     def forked(x):
         return torch.jit.wait(torch.jit.fork(torch.neg, x))
@@ -224,3 +224,8 @@ def test_the_graph_inside_a_fork_is_listed():
     table = node_table(torch.jit.trace(forked, torch.ones(2)))
     (fork,) = (node for node in table if node.op == "prim::fork")
     assert [node.block for node in table if node.op == "aten::neg"] == [f"{fork.name}/Subgraph"]
+
+
+def test_fx_names_a_called_module_by_its_class():
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
+    assert [node.op for node in calls(traced)] == ["Linear", "ReLU"]

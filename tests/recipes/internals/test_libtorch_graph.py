@@ -20,7 +20,7 @@ from torchbook.recipes.internals.libtorch_graph.building import run_command
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++"),
-    pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated"),
+    pytest.mark.filterwarnings("ignore:.*torch.jit.* is (deprecated|not supported)"),
 ]
 
 

@@ -9,7 +9,8 @@ from torch import nn
 from torchbook.recipes.internals.tracing_pitfalls import frozen_values
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.* is deprecated"
+    "ignore::torch.jit.TracerWarning",
+    "ignore:.*torch.jit.* is (deprecated|not supported)",
 )
 X = torch.tensor([1.0, -2.0, 3.0])
 

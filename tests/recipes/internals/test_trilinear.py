@@ -134,7 +134,7 @@ def test_first_and_second_derivatives(device):
     assert torch.autograd.gradgradcheck(trilinear_interpolate, inputs)
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is (deprecated|not supported)")
 def test_forward_mode_is_refused_rather_than_zero():
     feats, points, _ = sample(3, 5)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):

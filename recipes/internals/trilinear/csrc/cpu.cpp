@@ -37,9 +37,9 @@ void run_baseline(const Problem<T>& p, int64_t begin, int64_t end) {
 }
 
 #ifdef __x86_64__
-template <Operator op, typename T, bool dense>
+template <Operator op, typename T, bool dense, typename Fetch = Ordinary>
 __attribute__((target("avx2,fma"))) void run_avx2(const Problem<T>& p, int64_t begin, int64_t end) {
-  run_points<op, Lanes<T, 32, dense>>(p, begin, end);
+  run_points<op, Lanes<T, 32, dense, Fetch>>(p, begin, end);
 }
 
 bool use_avx2() {
@@ -58,6 +58,10 @@ void run_on_threads(const Problem<T>& p, int64_t outputs) {
   auto kernel = dense ? run_baseline<op, T, true> : run_baseline<op, T, false>;
 #ifdef __x86_64__
   if (use_avx2()) kernel = dense ? run_avx2<op, T, true> : run_avx2<op, T, false>;
+  if (use_avx2() && dense && __builtin_cpu_is("amd")) {
+    const bool is_recent = __builtin_cpu_supports("avx512f");  // Zen 4 and later
+    kernel = is_recent ? run_avx2<op, T, true, FarAhead> : run_avx2<op, T, true, Streaming>;
+  }
 #endif
   advise_huge_pages(p.out, outputs * sizeof(T));
   const int64_t grain = 1 + kFeaturesPerTask / (p.features + 8);

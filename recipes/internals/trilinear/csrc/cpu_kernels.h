@@ -8,9 +8,22 @@
 
 namespace trilinear {
 
+// How to keep requests to memory in flight. Each was the fastest on one family of processors.
+struct Ordinary {
+  static constexpr int ahead = 1024, locality = 3;  // bytes, and the prefetch's hint
+  static constexpr bool two_places = true;          // a thread reads from two places by turns
+};
+struct Streaming : Ordinary {
+  static constexpr int locality = 0;  // what is fetched displaces nothing from the cache
+};
+struct FarAhead : Ordinary {
+  static constexpr int ahead = 8192;
+  static constexpr bool two_places = false;
+};
+
 // One vector register of T. Without `dense`, its elements may lie any distance apart in memory.
-template <typename T, int bytes, bool dense>
-struct Lanes {
+template <typename T, int bytes, bool dense, typename Fetch = Ordinary>
+struct Lanes : Fetch {
   typedef T Vector __attribute__((vector_size(bytes)));
   static constexpr int size = bytes / sizeof(T);
 
@@ -30,12 +43,12 @@ struct Lanes {
   static TRILINEAR_INLINE void store(T* out, Vector vector) { std::memcpy(out, &vector, bytes); }
 };
 
-constexpr int kCacheLine = 64, kPrefetchAhead = 1024, kWideRow = 512;  // bytes
+constexpr int kCacheLine = 64, kWideRow = 512;  // bytes
 
-// feats is read once, so it is fetched without displacing the output from the cache.
+template <typename L>
 TRILINEAR_INLINE void prefetch(const void* base, int64_t offset) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset + kPrefetchAhead;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 0);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset + L::ahead;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, L::locality);
 }
 
 // Reading eight rows side by side hides from the hardware that memory is consumed in order. So the
@@ -43,7 +56,7 @@ TRILINEAR_INLINE void prefetch(const void* base, int64_t offset) {
 template <typename L, typename T>
 TRILINEAR_INLINE void prefetch_next_point(const View<T>& feats, int64_t n, int64_t f) {
   for (int offset = 0; offset < 8 * L::size * int(sizeof(T)); offset += kCacheLine) {
-    prefetch(feats.row(n), (feats.point_stride + 8 * f) * sizeof(T) + offset);
+    prefetch<L>(feats.row(n), (feats.point_stride + 8 * f) * sizeof(T) + offset);
   }
 }
 
@@ -67,7 +80,7 @@ TRILINEAR_INLINE int64_t blend_row_by_row(const Problem<T>& p, int64_t n, const 
   T* out = p.out + n * p.features;
   for (int c = 0; c < 8; ++c) {
     for (int64_t f = 0; f < done; f += L::size) {
-      prefetch(p.feats.row(n, c), f * sizeof(T));
+      prefetch<L>(p.feats.row(n, c), f * sizeof(T));
       const auto sum = c ? L::load(out + f) : typename L::Vector{};
       L::store(out + f, sum + weights[c] * L::load(p.feats, n, c, f));
     }
@@ -121,9 +134,9 @@ TRILINEAR_INLINE void points_gradient_point(const Problem<T>& p, int64_t n, cons
 template <Operator op, typename L, typename T>
 TRILINEAR_INLINE void run_points(const Problem<T> p, int64_t begin, int64_t end) {
   const int64_t half = (end - begin + 1) / 2;
+  constexpr bool by_turns = L::two_places && op != Operator::feats_gradient;
   for (int64_t turn = 0; turn < end - begin; ++turn) {
-    // Reading from two places by turns keeps more requests to memory in flight.
-    const int64_t n = begin + (op == Operator::feats_gradient ? turn : turn / 2 + turn % 2 * half);
+    const int64_t n = begin + (by_turns ? turn / 2 + turn % 2 * half : turn);
     const Position<T> at(p.points, n);
     T weights[8];
     for (int c = 0; c < 8; ++c) weights[c] = at.weight(c);
