@@ -25,7 +25,9 @@ _PLAIN_CONVOLUTIONS: dict[int, Callable[..., nn.Module]] = {
 def to_layout(weight: Tensor, layout: Layout, *, transposed: bool, groups: int = 1) -> Tensor:
     """A contiguous copy of a PyTorch Conv or ConvTranspose weight, in `layout`.
 
-    Pass the layer's own `transposed` and `groups`. The kernel is not flipped.
+    Pass the layer's own `transposed` and `groups`. The kernel is not flipped. A layout is "OIHW",
+    "HWIO", "OHWI" or "HWOI". Raises ValueError for another, for a weight without 3 to 5 axes, or if
+    the channels do not split into the groups.
     """
     axes = _axes(weight, layout)
     oihw = _swap_channel_axes(weight, groups) if transposed else weight
@@ -33,7 +35,10 @@ def to_layout(weight: Tensor, layout: Layout, *, transposed: bool, groups: int =
 
 
 def from_layout(weight: Tensor, layout: Layout, *, transposed: bool, groups: int = 1) -> Tensor:
-    """The inverse of `to_layout`: a weight as the PyTorch layer stores it."""
+    """Undo `to_layout`: a copy of `weight`, which is in `layout`, as the PyTorch layer stores it.
+
+    Pass the layer's own `transposed` and `groups`. Raises ValueError as `to_layout` does.
+    """
     oihw = weight.movedim(_axes(weight, layout), (0, 1))
     native = _swap_channel_axes(oihw, groups) if transposed else oihw
     return native.clone(memory_format=torch.contiguous_format)
@@ -49,7 +54,10 @@ def _swap_channel_axes(weight: Tensor, groups: int) -> Tensor:
 def transposed_as_conv(
     layer: nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d,
 ) -> nn.Sequential:
-    """Zero insertion and a plain convolution that together compute what `layer` does."""
+    """Zero insertion and a plain convolution that together compute what `layer` does.
+
+    The weights are copies. Raises TypeError unless `layer` is a ConvTranspose1d, 2d or 3d.
+    """
     if not isinstance(layer, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
         raise TypeError(f"expected a ConvTranspose1d, 2d or 3d, got {type(layer).__name__}")
     weight = to_layout(layer.weight.detach(), "OIHW", transposed=True, groups=layer.groups)

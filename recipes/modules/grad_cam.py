@@ -18,6 +18,8 @@ Target = int | Sequence[int] | Tensor | Callable[[Any], Tensor] | None
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `grad_cam` returns: a heat map for each image, and the name of its `layer`."""
+
     heat: Tensor
     """(N, H, W) like the images, each scaled to a peak of 1; all 0 if nothing raised its score."""
     coarse: Tensor
@@ -43,6 +45,9 @@ def grad_cam(
     one on the grid of the last convolution. `per_position` does not average the gradient
     (HiResCAM), which tells one detection from its lookalikes. `reshape` turns the output of a
     layer that is not (N, C, h, w), such as a transformer's, into that.
+
+    Raises ValueError if the layer is unknown or does not run exactly once, if the target picks no
+    score, or if no finite gradient leads from the score back to the layer.
     """
     if images.ndim != 4:
         raise ValueError(f"images must be (N, C, H, W), not {tuple(images.shape)}")

@@ -13,6 +13,8 @@ State = Tensor | tuple[Tensor, ...]
 
 
 class Encoded(NamedTuple):
+    """What `run_padded` returns. Padding has had no effect on any of it."""
+
     output: Tensor
     """Laid out like the input and as long, with zeros at the padding."""
     final: Tensor
@@ -28,6 +30,8 @@ def run_padded(
 
     `x` is (batch, time, features) if `rnn.batch_first`, and else (time, batch, features). The
     lengths may be in any order and on any device. An empty sequence keeps its initial state.
+    `state` is that initial state, and zeros by default. Raises ValueError if the lengths or the
+    state do not fit `x`.
     """
     if x.ndim != 3 or 0 in x.shape:
         raise ValueError(f"x needs three axes, none of them empty, not {tuple(x.shape)}")

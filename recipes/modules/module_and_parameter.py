@@ -16,6 +16,8 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 @dataclass(frozen=True)
 class Unregistered:
+    """A layer or tensor that the model holds but has not registered, and the `fix` in words."""
+
     path: str
     """From the model, such as `encoder.blocks[0]`."""
     kind: str
@@ -27,8 +29,9 @@ def find_unregistered(model: nn.Module) -> list[Unregistered]:
     """What `parameters()`, `state_dict()`, `to()` and `eval()` would all pass over.
 
     Looks at every submodule's attributes, and inside lists, tuples, sets, deques, mappings,
-    dataclasses and namespaces. A second reference to something registered is not reported.
-    Call it on a model that has not run yet, or outputs that it keeps are listed too.
+    dataclasses and namespaces. A second reference to something registered is not reported. Call it
+    on a model that has not run yet, or outputs that it keeps are listed too. Raises TypeError
+    unless `model` is an nn.Module.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")

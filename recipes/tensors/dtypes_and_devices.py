@@ -14,7 +14,10 @@ __all__ = ["device_of", "move"]
 
 
 def device_of(model: nn.Module, *, default: torch.device | str | None = None) -> torch.device:
-    """The one device of all parameters and buffers; `default` if the model has neither."""
+    """The one device of all parameters and buffers; `default` if the model has neither.
+
+    Raises ValueError if they lie on several devices, or if there are none and no `default`.
+    """
     first_on: dict[torch.device, str] = {}
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         first_on.setdefault(tensor.device, name)
@@ -38,7 +41,8 @@ def move(
     """A batch of the same structure with every tensor on `device`. The original is unchanged.
 
     It looks inside tuples, lists, mappings and dataclasses. `dtype` applies to floats only, so
-    labels and masks keep their types.
+    labels and masks keep their types. `non_blocking` goes to `Tensor.to`. Raises ValueError if
+    `dtype` is not a floating-point type.
     """
     if dtype is not None and not dtype.is_floating_point:
         raise ValueError(f"dtype is for the floating-point tensors, and cannot be {dtype}")

@@ -11,6 +11,9 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
     data (*B, D1, ..., Dk, *S), indices (*B, *Q, k) -> (*B, *Q, *S).
     A negative coordinate counts from the end. Gradients reach `data`, and never `indices`.
+
+    `batch_dims` is the number of axes in B. Raises TypeError unless `indices` is int32 or int64,
+    and ValueError if the shapes do not fit as above.
     """
     _check(data, indices, batch_dims)
     # Each sample reads from itself: its own position, broadcast, is one more coordinate.

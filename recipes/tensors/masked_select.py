@@ -14,6 +14,7 @@ def select_padded(data: Tensor, mask: Tensor, *, fill: float = 0) -> tuple[Tenso
     """Move each sample's kept rows to the front, and pad the rest with `fill`.
 
     data (B, N, ...), mask (B, N) -> padded (B, L, ...), lengths (B,); L is the largest length.
+    Raises TypeError unless `mask` is bool, and ValueError if the shapes do not fit.
     """
     _check_mask(mask)
     if data.shape[:2] != mask.shape:
@@ -29,6 +30,7 @@ def restore_padded(padded: Tensor, mask: Tensor, *, fill: float = 0) -> Tensor:
     """Undo `select_padded`: each row returns to its place, and dropped rows become `fill`.
 
     padded (B, L, ...), mask (B, N) -> (B, N, ...). The trailing axes may have changed in between.
+    Raises TypeError unless `mask` is bool, and ValueError if `padded` cannot hold what it keeps.
     """
     _check_mask(mask)
     lengths = mask.sum(1)

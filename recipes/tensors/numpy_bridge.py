@@ -11,7 +11,7 @@ __all__ = ["to_numpy", "to_tensor", "why_not_shareable"]
 
 
 def why_not_shareable(array: NDArray[Any]) -> str | None:
-    """What keeps a tensor from safely using this array's memory, or None."""
+    """Why a tensor cannot safely use the memory of `array`, in a few words, or None if it can."""
     if any(stride < 0 for stride in array.strides):
         return "it has a negative stride"
     if not array.dtype.isnative:
@@ -24,9 +24,10 @@ def why_not_shareable(array: NDArray[Any]) -> str | None:
 
 
 def to_tensor(array: NDArray[Any] | np.generic, *, copy: bool | None = None) -> Tensor:
-    """Share the array's memory if that is safe, and copy it otherwise.
+    """A tensor of the values of `array`, which shares its memory if that is safe.
 
-    `copy=True` always copies. `copy=False` raises rather than copy, for code that writes through.
+    `copy=True` always copies. `copy=False` raises ValueError rather than copy, for code that writes
+    through. Raises TypeError for a masked array, and for one that does not hold numbers.
     """
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("a tensor would lose the mask; pass array.filled(value)")

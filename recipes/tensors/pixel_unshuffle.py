@@ -28,9 +28,11 @@ _AXES = {
 def reorder_channels(
     tensor: Tensor, factor: int, *, source: Order, target: Order, dim: int = -3
 ) -> Tensor:
-    """Put axis `dim`, of size C * factor**2, from the `source` order into the `target` order.
+    """A copy of `tensor` with axis `dim` put from the `source` order into the `target` order.
 
-    The default axis suits activations and Conv2d weights; for a BatchNorm's vectors, pass dim=0.
+    An order is "torch", "onnx" or "focus". The default axis suits activations and Conv2d weights;
+    for a BatchNorm's vectors, pass dim=0. Raises ValueError for another order, or unless the size
+    of the axis is a multiple of `factor**2`.
     """
     _check(factor, source, target)
     channels, rest = divmod(tensor.size(dim), factor**2)
@@ -43,18 +45,31 @@ def reorder_channels(
 
 
 def space_to_depth(x: Tensor, factor: int, *, order: Order = "torch") -> Tensor:
-    """(..., C, H * factor, W * factor) -> (..., C * factor**2, H, W)."""
+    """Move each block of `factor` by `factor` pixels of `x` into channels.
+
+    (..., C, H * factor, W * factor) -> (..., C * factor**2, H, W). `order` is "torch" as in
+    PixelUnshuffle, "onnx" as in SpaceToDepth, or "focus" as in YOLO. Raises ValueError for another
+    order, or a factor below 1.
+    """
     _check(factor, order)
     return reorder_channels(F.pixel_unshuffle(x, factor), factor, source="torch", target=order)
 
 
 def depth_to_space(x: Tensor, factor: int, *, order: Order = "torch") -> Tensor:
-    """The inverse of `space_to_depth`."""
+    """Undo `space_to_depth`, for an `x` whose channels are in `order`.
+
+    (..., C * factor**2, H, W) -> (..., C, H * factor, W * factor). Raises ValueError for an unknown
+    order, or unless the channels are a multiple of `factor**2`.
+    """
     return F.pixel_shuffle(reorder_channels(x, factor, source=order, target="torch"), factor)
 
 
 def reorder_conv(conv: nn.Conv2d, factor: int, *, source: Order, target: Order) -> nn.Conv2d:
-    """A copy of `conv`, trained on the `source` order, that computes the same from `target`."""
+    """A copy of `conv`, trained on the `source` order, that computes the same from `target`.
+
+    `factor` and the orders are as for `reorder_channels`. Raises TypeError for any layer but an
+    nn.Conv2d, and ValueError if it has groups or a computed weight.
+    """
     if not isinstance(conv, nn.Conv2d):
         raise TypeError(
             f"expected the nn.Conv2d that reads the channels, got {type(conv).__name__}"

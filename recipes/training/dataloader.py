@@ -19,6 +19,8 @@ _Path = tuple[Hashable, ...]
 
 
 class Padded(NamedTuple):
+    """Samples of unequal size as one tensor, with the sizes that tell their values from padding."""
+
     values: Tensor
     """(N, *the largest size along each axis)."""
     sizes: Tensor
@@ -36,7 +38,12 @@ class Padded(NamedTuple):
 
 
 def pad_stack(samples: Sequence[Any], value: float = 0) -> Padded:
-    """Stack tensors, arrays or lists, padding the end of every axis with `value`."""
+    """Stack `samples`, padding the end of every axis with `value`.
+
+    They are tensors, arrays or lists. Raises ValueError if there are none, if they are single
+    numbers, if they differ in dtype or in their number of axes, or if their dtype cannot hold
+    `value`.
+    """
     tensors = [s if isinstance(s, Tensor) else _as_tensor(s) for s in samples]
     shapes = [tensor.shape for tensor in tensors]
     if len(set(map(len, shapes))) != 1 or len({tensor.dtype for tensor in tensors}) != 1:
@@ -90,8 +97,9 @@ class RaggedCollate:
     """A `collate_fn` that pads the fields in `pad`, lists those in `keep`, and stacks the rest.
 
     A field is a key of a dict or a position in a tuple; a tuple of these names a nested field.
-    `pad` gives each field's padding value. A padded field is a `Padded` in every batch, also in
-    one whose samples happen to be of equal size.
+    `pad` gives each field's padding value. A padded field is a `Padded` in every batch, also in one
+    whose samples happen to be of equal size. A call raises ValueError, naming the field, if the
+    samples cannot be collated.
     """
 
     def __init__(
@@ -164,8 +172,10 @@ def _rebuilt(like: Any, fields: dict[Any, Any]) -> Any:
 class Sharded(IterableDataset[Item]):
     """Each item of `source` once in all, over every DataLoader worker of every rank.
 
-    `source` must give the same order wherever it is iterated. Make this after
-    `init_process_group`: a spawned worker has no process group to ask for its rank.
+    `source` must give the same order wherever it is iterated. Make this after `init_process_group`:
+    a spawned worker has no process group to ask for its rank. To do without a group, give both
+    `rank` and `world_size`. Raises ValueError if they do not fit together, and TypeError if
+    `source` is an iterator, which would be empty after one epoch.
     """
 
     def __init__(

@@ -23,6 +23,8 @@ _Reader = tuple[int | str, Callable[[], Any]]
 
 @dataclass(frozen=True)
 class BadSample:
+    """A sample that has labels out of range or could not be read, with the `problem` in words."""
+
     name: int | str
     """The index in the data set, or the path inside the folder."""
     problem: str
@@ -32,6 +34,8 @@ class BadSample:
 
 @dataclass(frozen=True)
 class LabelReport:
+    """What a scan found in so many `samples`. `bad` is empty if all is well. Print it."""
+
     samples: int
     counts: dict[int, int]
     """How often each label occurs, the bad and the ignored ones too."""
@@ -55,8 +59,10 @@ def scan_labels(
 ) -> LabelReport:
     """Check that `target(sample)` holds only class indices, for every sample.
 
-    A target is a number, or a list, array, tensor or PIL image of them. A sample that fails to
-    load is reported, and the scan goes on. One sample is in memory at a time.
+    A target is a number, or a list, array, tensor or PIL image of them. A sample that fails to load
+    is reported, and the scan goes on. One sample is in memory at a time. The labels of `dataset`
+    must be 0 to `num_classes - 1`, or `ignore_index`. Raises ValueError if there is no sample or no
+    class.
     """
     return _scan(_dataset_readers(dataset, target), num_classes, ignore_index)
 
@@ -64,7 +70,11 @@ def scan_labels(
 def scan_masks(
     folder: str | os.PathLike[str], num_classes: int, *, ignore_index: int = -100
 ) -> LabelReport:
-    """As `scan_labels`, for the images and .npy files in a folder and its subfolders."""
+    """As `scan_labels`, for the images and .npy files in a folder and its subfolders.
+
+    Labels must be 0 to `num_classes - 1`, or `ignore_index`. Raises NotADirectoryError if `folder`
+    is none, FileNotFoundError if it holds no mask, and ValueError if there is no class.
+    """
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise NotADirectoryError(f"{root} is not a folder")
@@ -76,7 +86,10 @@ def scan_masks(
 
 
 def read_mask(path: str | os.PathLike[str]) -> NDArray[Any]:
-    """The labels that a file stores: a palette's indices and not its colours, unscaled, upright."""
+    """The labels that a file stores: a palette's indices and not its colours, unscaled, upright.
+
+    `path` is an image or a .npy file. Raises ValueError for an image that holds colours.
+    """
     if Path(path).suffix.lower() == ".npy":
         with Path(path).open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)

@@ -145,3 +145,29 @@ def test_a_foreign_checkpoint_is_one_line_and_is_kept(tmp_path):
     assert "Traceback" not in result.stderr
     assert "is damaged or not a checkpoint" in result.stderr.splitlines()[-1]
     assert (tmp_path / "checkpoint.pt").read_text() == "notes"
+
+
+def test_fsdp_under_torchrun_resumes_after_a_killed_rank(runs, private_network, tmp_path):
+    def start(port, steps):
+        torchrun = [*private_network, sys.executable, "-m", "torch.distributed.run"]
+        torchrun += ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        script = [
+            "-m",
+            "torchbook.recipes.training.fsdp",
+            "saved",
+            "--device=cpu",
+            "--save-every=1",
+        ]
+        return runs.start("a", *torchrun, "--local-addr=127.0.0.1", *script, f"--steps={steps}")
+
+    launcher, folder = start(29500, 100_000), tmp_path / "a/saved"
+    wait_until(lambda: "step 2:" in runs.log("a") or launcher.poll() is not None, 300)
+    (victim,) = runs.alive("RANK=1")
+    wait_until(lambda: any(folder.glob(".*.unfinished")), 60)
+    os.kill(victim, signal.SIGKILL)
+    assert launcher.wait(60) != 0
+
+    last = max(int(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
+    assert start(29501, last + 1).wait(300) == 0, runs.log("a")
+    assert f"rank 1 began after step {last}; in MiB: weights 0.29," in runs.log("a")
+    assert f"step {last + 1}: loss" in runs.log("a") and not any(folder.glob(".*"))

@@ -13,7 +13,10 @@ MAX_LENGTH = 8
 
 
 def encode(texts: Sequence[str]) -> Tensor:
-    """(N, MAX_LENGTH + 1), so that every row holds an END."""
+    """`texts` as tokens (N, MAX_LENGTH + 1), padded with END so that every row holds one.
+
+    Raises ValueError for a text that is too long, or has anything but digits and capitals A to Z.
+    """
     for text in texts:
         if len(text) > MAX_LENGTH or set(text) - set(SYMBOLS):
             raise ValueError(f"{text!r} is not up to {MAX_LENGTH} digits and capitals A to Z")
@@ -22,6 +25,6 @@ def encode(texts: Sequence[str]) -> Tensor:
 
 
 def decode(tokens: Tensor) -> list[str]:
-    """Each row up to its first END."""
+    """The text of each row of `tokens`, which is (N, length), up to its first END."""
     rows = ([*row, END] for row in tokens.tolist())
     return ["".join(SYMBOLS[token] for token in row[: row.index(END)]) for row in rows]

@@ -8,7 +8,10 @@ from .rectifier import INPUT_SIZE
 
 
 def prepare(image: Tensor) -> Tensor:
-    """(1 or 3, H, W), uint8 or floats in [0, 1] -> grey (1, 1, 64, 256) in [-1, 1]."""
+    """One `image` as `Aster` reads it: grey (1, 1, 64, 256) in [-1, 1].
+
+    It must be (1 or 3, H, W), of uint8 or of floats in [0, 1], or ValueError is raised.
+    """
     if image.dim() != 3 or len(image) not in (1, 3) or not image.numel():
         raise ValueError(f"image must be (1 or 3, height, width), not {tuple(image.shape)}")
     image = image / 255 if image.dtype == torch.uint8 else image.float()

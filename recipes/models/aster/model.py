@@ -15,6 +15,8 @@ _CHUNK = 128
 
 
 class Reading(NamedTuple):
+    """The text that was read in one image, and the decoder's probability for that whole string."""
+
     text: str
     probability: float
 
@@ -56,7 +58,12 @@ class Aster(nn.Module):
         self.rectifier = Rectifier(learned=rectify)
 
     def forward(self, images: Tensor, beam: int = 1, direction: Direction = "both") -> Decoded:
-        """Tokens in reading order, from the decoder that is surer of its string."""
+        """Tokens in reading order, from the decoder that is surer of its string.
+
+        `beam` is the width of the search. `direction` is "both", "left_to_right" or
+        "right_to_left". Raises ValueError for another, a beam below 1, or `images` of another
+        shape.
+        """
         if images.shape[1:] != (1, *INPUT_SIZE):
             raise ValueError(f"images must be (N, 1, 64, 256), not {tuple(images.shape)}")
         if beam < 1:
@@ -81,7 +88,11 @@ class Aster(nn.Module):
     def read(
         self, images: Tensor, *, beam: int = 5, direction: Direction = "both"
     ) -> list[Reading]:
-        """The text in each image. `beam=1` is greedy search."""
+        """The text in each image. `beam=1` is greedy search.
+
+        Raises RuntimeError in training mode, and ValueError unless the images are as `prepare`
+        returns them.
+        """
         if self.training:
             raise RuntimeError("call .eval() first: reading would change the batch statistics")
         if not (images.is_floating_point() and (images.abs() <= 1.001).all()):

@@ -34,7 +34,10 @@ class Words(NamedTuple):
 
 
 def is_held_out(text: str) -> bool:
-    """True for a tenth of all strings. The string alone decides, so no seed can mix the two."""
+    """Whether `text` is in the tenth of all strings that training never sees.
+
+    The string alone decides, so no seed can mix the two.
+    """
     return zlib.crc32(text.encode()) % 10 == 0
 
 
@@ -85,7 +88,12 @@ class _Arc(NamedTuple):
 
 
 class WordRenderer:
-    """An endless, seeded supply of images. `fonts` are files; none means Pillow's own font."""
+    """An endless, seeded supply of images. `fonts` are files; none means Pillow's own font.
+
+    The same `seed` gives the same images. With `held_out`, it samples only strings that training
+    never sees. Raises TypeError if `fonts` is one file, and ValueError for a file that is no usable
+    font.
+    """
 
     def __init__(
         self, fonts: Sequence[str | Path] = (), *, held_out: bool = False, seed: int = 0
@@ -138,6 +146,7 @@ class WordRenderer:
         return images.addcmul_(ink, sign * contrast / 255).clamp_(-1, 1)
 
     def render(self, texts: Sequence[str]) -> Words:
+        """A bent, tilted and noisy image of each of `texts`, which `encode` must accept."""
         encode(texts)
         count, (strips, widths) = len(texts), self._strips(texts)
         bend, tilt, slant = (
@@ -162,7 +171,10 @@ class WordRenderer:
         return Words(self._paint(ink), list(texts), points, bend[:, 0].rad2deg())
 
     def sample(self, count: int) -> Words:
-        """Strings of 3 to 8 symbols, all held out or none."""
+        """`count` images of random strings of 3 to 8 symbols, all held out or none.
+
+        Raises ValueError if `count` is below 1.
+        """
         if count < 1:
             raise ValueError(f"count must be at least 1, not {count}")
         return self.render([self._text() for _ in range(count)])

@@ -39,7 +39,11 @@ def losses(model: Aster, ctc_head: nn.Module, words: Words) -> dict[str, Tensor]
 def train(
     model: Aster, renderer: WordRenderer, steps: int, *, batch_size: int = 32, lr: float = 4e-3
 ) -> Iterator[dict[str, float]]:
-    """Takes one step for each item drawn, and yields its losses. Ends in eval mode."""
+    """Train `model` on words from `renderer`, and yield the losses of each step by name.
+
+    It takes one of its `steps` for each item that you draw, on `batch_size` images, and ends in
+    eval mode. `lr` is the highest learning rate. Raises ValueError for fewer than one step.
+    """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
     model.to(memory_format=torch.channels_last)  # quicker on CPUs

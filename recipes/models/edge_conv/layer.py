@@ -32,8 +32,9 @@ def _checked_mask(x: Tensor, mask: Tensor | None) -> Tensor:
 def nearest_neighbours(x: Tensor, mask: Tensor | None = None, *, k: int = 30) -> Tensor:
     """(B, N, F) -> indices (B, N, k), nearest first. A vertex counts as its own neighbour.
 
-    Padding is never chosen. Where real vertices run out, the vertex itself fills the list:
-    a repeat does not change a maximum.
+    Padding is never chosen. Where real vertices run out, the vertex itself fills the list: a repeat
+    does not change a maximum. `x` holds the features, and `mask` (B, N) is True for real vertices.
+    Raises ValueError for other shapes, or a `k` below 1.
     """
     mask = _checked_mask(x, mask)
     if k < 1:
@@ -57,7 +58,11 @@ def nearest_neighbours(x: Tensor, mask: Tensor | None = None, *, k: int = 30) ->
 
 
 class EdgeConv(nn.Module):
-    """The maximum, over k neighbours, of dense layers on [centre, centre - neighbour]."""
+    """The maximum, over k neighbours, of dense layers on [centre, centre - neighbour].
+
+    Each vertex has so many `features`, and `widths` are the sizes of the dense layers. Raises
+    ValueError for a size below 1, or for inputs of other shapes than `forward` names.
+    """
 
     def __init__(self, features: int, widths: Sequence[int] = (64, 64, 64), *, k: int = 30) -> None:
         super().__init__()

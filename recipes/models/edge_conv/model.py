@@ -80,6 +80,12 @@ class _Placeless(nn.Module):
 
 
 class TableNet(nn.Module):
+    """Tells which words of a table share a row, a column or a cell, from its image and their boxes.
+
+    It has so many EdgeConv `layers`, each over `k` neighbours. A call raises ValueError for inputs
+    of other shapes than `forward` names.
+    """
+
     def __init__(self, *, k: int = 30, layers: int = 2) -> None:
         super().__init__()
         self.k, self.backbone = k, Backbone()

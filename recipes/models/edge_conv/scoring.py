@@ -11,7 +11,10 @@ from .tables import Table, collate
 
 @torch.no_grad()
 def predict(model: TableNet, tables: Sequence[Table]) -> list[Tensor]:
-    """For each table, (N, N, 3): whether two words share a row, a column and a cell."""
+    """For each of `tables`, bool (N, N, 3): whether two words share a row, a column and a cell.
+
+    Raises RuntimeError unless `model` is in eval mode.
+    """
     if model.training:
         raise RuntimeError("call .eval() first: predicting would change the batch statistics")
     device = next(model.parameters()).device
@@ -22,7 +25,11 @@ def predict(model: TableNet, tables: Sequence[Table]) -> list[Tensor]:
 def f1_scores(
     predictions: Sequence[Tensor], tables: Sequence[Table], *, spanning_only: bool = False
 ) -> dict[str, float]:
-    """Over all pairs of two different words, or those with a word in a spanning cell."""
+    """The F1 score of `predictions` on `tables`, under the keys "row", "column" and "cell".
+
+    It counts all pairs of two different words, or with `spanning_only` those with a word in a
+    spanning cell.
+    """
     hits, total = torch.zeros(3), torch.zeros(3)
     for predicted, table in zip(predictions, tables, strict=True):
         counted = table.spanning | (not spanning_only)

@@ -24,6 +24,8 @@ Cell = tuple[int, int, int, int]
 
 
 class Table(NamedTuple):
+    """A drawn table with its words' boxes and true cells, turned by `skew` degrees."""
+
     image: Tensor
     """(1, HEIGHT, WIDTH) in [0, 1]."""
     boxes: Tensor
@@ -58,7 +60,7 @@ class Batch(NamedTuple):
 
 
 def collate(tables: Sequence[Table]) -> Batch:
-    """Pad to the table with most words."""
+    """`tables` as one batch, padded to the one with most words. Its `mask` marks the real words."""
     boxes = pad_sequence([table.boxes for table in tables], batch_first=True)
     counts, most = torch.tensor([len(table.boxes) for table in tables]), boxes.shape[1]
     relations = torch.zeros(len(tables), most, most, 3, dtype=torch.bool)
@@ -134,7 +136,10 @@ def _skewed(boxes: Tensor, degrees: float) -> Tensor:
 
 
 def make_table(number: int, *, held_out: bool = False) -> Table:
-    """The same table for the same arguments. Training draws none that is `held_out`."""
+    """Draw the random table that has this `number`. The same arguments give the same table.
+
+    Training draws none that is `held_out`.
+    """
     rng = random.Random(f"{'held out' if held_out else 'training'} {number}")
     rows, columns = rng.randint(4, 9), rng.randint(3, 6)
     ys, xs = _edges(rng, rows, 14, 32, HEIGHT), _edges(rng, columns, 42, 100, WIDTH)

@@ -45,9 +45,10 @@ def _layout_loss(guesses: Tensor, batch: Batch) -> Tensor:
 
 
 def train(model: TableNet, steps: int) -> Iterator[float]:
-    """Takes one step for each item drawn, and yields its pair loss. Ends in eval mode.
+    """Train `model` on drawn tables, and yield the pair loss of each step. It ends in eval mode.
 
-    To save time, the first half of the steps use 8 neighbours. k then grows to the model's own.
+    It takes one of its `steps` for each item that you draw. To save time, the first half use 8
+    neighbours, and k then grows to the model's own. Raises ValueError for fewer than one step.
     """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")

@@ -12,7 +12,11 @@ THRESHOLD = 0.45
 
 @torch.no_grad()
 def decode(maps: Maps, *, threshold: float = THRESHOLD, limit: int = 500) -> list[Detections]:
-    """For each image, the `limit` highest peaks of the heat map that reach `threshold`."""
+    """For each image, the `limit` highest peaks of the heat map that reach `threshold`.
+
+    `maps` is what `FairMOT` returns. Boxes are x1, y1, x2, y2 in pixels, and embeddings have length
+    1.
+    """
     peaks = (maps.heat == F.max_pool2d(maps.heat, 3, 1, 1)) & (maps.heat.sigmoid() >= threshold)
     found = []
     for is_peak, heat, size, offset, identity in zip(peaks, *maps, strict=True):
@@ -29,7 +33,11 @@ def decode(maps: Maps, *, threshold: float = THRESHOLD, limit: int = 500) -> lis
 
 @torch.no_grad()
 def detect(model: FairMOT, frames: Tensor, *, threshold: float = THRESHOLD) -> list[Detections]:
-    """The detections in each of `frames`, which are (T, 3, H, W) uint8."""
+    """The detections in each of `frames`, which are (T, 3, H, W) uint8.
+
+    `model` finds them, and those with a score below `threshold` are dropped. Raises ValueError for
+    other frames, or a model in training mode.
+    """
     if frames.dtype != torch.uint8 or frames.dim() != 4 or frames.shape[1] != 3:
         raise ValueError(f"frames must be (T, 3, H, W) uint8, not {frames.shape} {frames.dtype}")
     if model.training:

@@ -26,8 +26,8 @@ def make_targets(
 ) -> Targets:
     """From each image's boxes (N, 4) and identities (N,), for maps of `shape` (h, w).
 
-    Each object is a Gaussian that is exactly 1 in the cell of its centre. An identity of -1
-    means unlabelled.
+    Each object is a Gaussian that is exactly 1 in the cell of its centre. An identity of -1 means
+    unlabelled. Raises ValueError for a box that is flat or has its centre outside the image.
     """
     height, width = shape
     corners = torch.cat(list(boxes)) / STRIDE
@@ -56,7 +56,11 @@ def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
 
 
 class JointLoss(nn.Module):
-    """Detection and identity losses, each weighted by a learned uncertainty. Train this too."""
+    """Detection and identity losses, each weighted by a learned uncertainty. Train this too.
+
+    `embedding` is the length of the model's embeddings, and `identities` the number of people in
+    the training data. Call it on the model's `maps` and the `targets` of `make_targets`.
+    """
 
     def __init__(self, embedding: int, identities: int) -> None:
         super().__init__()

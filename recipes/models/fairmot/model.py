@@ -52,7 +52,10 @@ def _doubled(x: Tensor) -> Tensor:
 
 
 class FairMOT(nn.Module):
-    """Frames (B, 3, H, W) in [0, 1], with H and W multiples of 16, to `Maps`. Heat is in logits."""
+    """Frames (B, 3, H, W) in [0, 1], with H and W multiples of 16, to `Maps`. Heat is in logits.
+
+    `embedding` is the length of the vector that tells one person from another.
+    """
 
     def __init__(self, *, embedding: int = 32) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """MOTChallenge text: frame, id, left, top, width, height, and then a score and others, or not."""
 
-import codecs
 import csv
+import json
 import math
 import os
 import re
@@ -27,8 +27,7 @@ _OTHER_BOXES = r"(bb|bbox|box)?([xy](2|max|c|cent(er|re))|c[xy]|right|bottom)"
 
 def _text(path: Path) -> str:
     data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:
         raise ValueError(f"{path.name} is not a text file")
     return text.rstrip("\x1a")
@@ -95,6 +94,7 @@ def read_mot(path: str | os.PathLike[str]) -> Tracks:
 
     Values are parted by commas, spaces, tabs or semicolons. A header, blank lines and # comments
     are skipped. A missing score is 1. Coordinates are kept as written, with no shift by a pixel.
+    Raises ValueError for a bad row, or if the file at `path` is not text or has no row.
     """
     file, rows, columns, headed = Path(path), [], 0, 0
     for number, line in enumerate(re.split(r"\r\n?|\n", _text(file)), 1):
@@ -119,7 +119,11 @@ def read_mot(path: str | os.PathLike[str]) -> Tracks:
 
 
 def write_mot(tracks: Tracks, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Write the ten columns that MOTChallenge takes. The file appears whole or not at all."""
+    """Write `tracks` to `path`, in the ten columns that MOTChallenge takes.
+
+    The file appears whole or not at all. Raises FileExistsError if it exists, unless `overwrite` is
+    set.
+    """
     file = Path(path)
     if file.exists() and not overwrite:
         raise FileExistsError(f"{file} exists; pass overwrite=True to replace it")

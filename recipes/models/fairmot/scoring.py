@@ -36,7 +36,8 @@ def score(videos: Iterable[tuple[Tracks, Tracks]]) -> dict[str, float]:
     """MOTA, IDF1 and counts over pairs of (truth, result), matching boxes at an IoU of 0.5.
 
     True rows with a score of 0 are left out, as MOTChallenge marks them. Its further rules for
-    distractor classes are not applied: use TrackEval for figures to publish.
+    distractor classes are not applied: use TrackEval for figures to publish. Raises ValueError if
+    `videos` is empty, or a frame has an id twice.
     """
     import motmetrics
 

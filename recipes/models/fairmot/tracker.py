@@ -40,10 +40,11 @@ def _checked(detections: Detections) -> tuple[Array, Array, Array]:
 class Tracker:
     """Call `update` once for each frame, empty ones too. It keeps nothing of ended tracks.
 
-    A new track gets its id when a second frame confirms it, or at once in the first frame. One
-    that is not seen is lost, and can be found again for `max_lost` frames. `max_distance` limits
-    the cosine distance of a match by appearance, and `min_iou` the overlap of a match by position.
+    A new track gets its id when a second frame confirms it, or at once in the first frame. One that
+    is not seen is lost, and can be found again for `max_lost` frames. `max_distance` limits the
+    cosine distance of a match by appearance, and `min_iou` the overlap of a match by position.
     Without embeddings, or with `appearance=False`, overlap alone matches, lost tracks included.
+    Raises ValueError for a limit out of range.
     """
 
     def __init__(
@@ -69,7 +70,10 @@ class Tracker:
         return len(self._ids)
 
     def update(self, detections: Detections) -> Tracks:
-        """The confirmed tracks that this frame shows, with filtered boxes."""
+        """The confirmed tracks that this frame shows, with filtered boxes.
+
+        Raises ValueError for boxes that are flat or not finite, or shapes that do not fit.
+        """
         boxes, scores, looks = _checked(detections)
         looks = self._of_one_length(looks if self.appearance else looks[:, :0])
         self._frame += 1
@@ -145,7 +149,7 @@ class Tracker:
 
 
 def track(frames: Iterable[Detections], tracker: Tracker | None = None) -> Tracks:
-    """Run a tracker, by default a new one, over a whole video."""
+    """The tracks that `tracker`, by default a new one, finds in the detections of `frames`."""
     tracker = Tracker() if tracker is None else tracker
     results = map(tracker.update, frames)
     rows = [np.column_stack([one.frames, one.ids, one.boxes, one.scores]) for one in results]

@@ -25,7 +25,10 @@ class Step(NamedTuple):
 
 
 def train(model: FairMOT, steps: int) -> Iterator[Step]:
-    """Takes one step for each item drawn, and yields its losses. Ends in eval mode."""
+    """Train `model` on drawn frames, and yield the losses of each step. It ends in eval mode.
+
+    It takes one of its `steps` for each item that you draw. Raises ValueError for fewer than one.
+    """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
     model.to(memory_format=torch.channels_last)  # quicker on CPUs

@@ -102,7 +102,11 @@ def training_frame(rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def make_video(number: int, *, people: int = 12, length: int = 150) -> Video:
-    """A video of people whom training never sees. 1 and 2 dress alike, and so do 3 and 4."""
+    """A video of people whom training never sees. 1 and 2 dress alike, and so do 3 and 4.
+
+    It has `length` frames, and the same `number` gives the same video. Raises ValueError for fewer
+    than 4 people, or no frame.
+    """
     if people < 4 or length < 1:
         raise ValueError(f"A video needs 4 people and a frame, not {people} and {length}")
     rng = np.random.default_rng([2, number])

@@ -24,10 +24,11 @@ class CheckpointError(ValueError):
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Any:
-    """What `torch.save` or safetensors wrote, whatever the file's suffix.
+    """What `torch.save` or safetensors wrote to `path`, whatever the file's suffix.
 
-    Tensors are mapped from the file where the format allows, so do not overwrite it while they
-    are in use.
+    Tensors are mapped from the file where the format allows, so do not overwrite it while they are
+    in use. Raises CheckpointError for a file that is missing, damaged or of another kind, or that
+    could run code when it is loaded.
     """
     file = Path(path).expanduser()
     try:

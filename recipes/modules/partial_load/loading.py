@@ -51,9 +51,10 @@ def load_matching(
 ) -> LoadReport:
     """Load each tensor of `source`, a file or a mapping, whose name and shape fit `model`.
 
-    Nesting, wrappers and attribute prefixes are found; `prefix`, such as "state_dict.ema.",
-    says where the weights are instead. The model keeps its devices and dtypes. If nothing fits,
-    or on any other `CheckpointError`, the model is as it was.
+    Nesting, wrappers and attribute prefixes are found; `prefix`, such as "state_dict.ema.", says
+    where the weights are instead. The model keeps its devices and dtypes. If nothing fits, or on
+    any other `CheckpointError`, the model is as it was. The report says what was loaded and what
+    was not. Any other kind of `source` raises TypeError.
     """
     found = _entries_of(source)
     state = model.state_dict(keep_vars=True)

@@ -51,7 +51,11 @@ def _join(device: str, local_rank: int, timeout: float, **where: Any) -> None:
 
 @contextlib.contextmanager
 def torchrun_group(*, device: str = "cpu", timeout: float = 300) -> Iterator[None]:
-    """Be in the process group that torchrun's environment variables describe."""
+    """Inside this `with` block, be in the process group that torchrun's variables describe.
+
+    `device` is "cpu", for gloo, or "cuda", for NCCL. A collective call fails after `timeout`
+    seconds. Raises ValueError without torchrun, or if there is no GPU for each rank.
+    """
     if "LOCAL_RANK" not in os.environ:
         raise ValueError("LOCAL_RANK is not set: start this with torchrun, or use launch()")
     check_device(device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
@@ -158,7 +162,8 @@ def launch(
     """Call `function(*arguments)` in each of `ranks` new processes, and return what each returns.
 
     The ranks meet through a file and talk over loopback. The first to fail stops them all, and
-    raises RankError here. `function` may be defined in a notebook.
+    raises RankError here. `function` may be defined in a notebook. `device` and `timeout` are as
+    for `torchrun_group`. Raises ValueError for fewer than one rank, or if there is no GPU for each.
     """
     if ranks < 1:
         raise ValueError(f"ranks must be positive, not {ranks}")

@@ -1,9 +1,9 @@
 """A CSV file of labelled samples, as tensors."""
 
-import codecs
 import csv
 import io
 import itertools
+import json
 import math
 from pathlib import Path
 
@@ -26,9 +26,8 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
         raw = path.read_bytes()
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only a header can hold more than ASCII, and its words are not used.
-    text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
     last_line = text.rstrip().rpartition("\n")[2]
     delimiter = next((mark for mark in "\t;|" if mark in last_line), ",")
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -70,8 +69,9 @@ def _columns(path: Path, header: list[str], rows: list[list[str]]) -> list[int]:
 def read_table(path: Path) -> tuple[Tensor, Tensor]:
     """Features (N, F) and labels (N,), from rows of F numbers and a class counted from 0.
 
-    The class is the last column, unless a header names one `label`, `class` or `target`.
-    Titles, empty rows and columns, UTF-8 and UTF-16, and the usual delimiters are accepted.
+    The class is the last column, unless a header names one `label`, `class` or `target`. Titles,
+    empty rows and columns, UTF-8 and UTF-16, and the usual delimiters are accepted. Raises
+    DataError, with the line and column, if the file at `path` cannot be used.
     """
     rows = _rows(Path(path))
     headers = list(itertools.takewhile(_is_header, (row for _, row in rows)))

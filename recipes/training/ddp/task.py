@@ -36,7 +36,11 @@ def train_on_table(
     on_step: Callable[[int], object] | None = None,
     on_epoch: Callable[[Epoch], object] | None = None,
 ) -> Result:
-    """Train on four fifths of a CSV file, and score on the rest. Every rank calls this."""
+    """Train on four fifths of a CSV file, and score on the rest. Every rank calls this.
+
+    It reads `path` with `read_table`, and hands a small classifier to `train` with `settings`,
+    `on_step` and `on_epoch`. Raises DataError if the file is bad or has fewer than 5 samples.
+    """
     features, labels = read_table(path)
     if len(labels) < 5:
         raise DataError(f"{path} has {len(labels)} samples; holding out a fifth needs at least 5")

@@ -24,6 +24,12 @@ Samples = Any
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """How `train` runs. Raises ValueError for a number that is not positive, or a bad `seed`.
+
+    Each rank adds up `accumulate` batches of `batch_size` samples for one step. The `checkpoint` is
+    written every `save_every` steps, and after each epoch.
+    """
+
     checkpoint: Path = Path("checkpoint.pt")
     epochs: int = 10
     batch_size: int = 32
@@ -52,6 +58,12 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Result:
+    """What `train` returns: the final weights on the CPU, and the scores of every epoch so far.
+
+    `first_step` and `last_step` count the steps done before and after this call. The first is 0
+    unless the run was resumed.
+    """
+
     weights: dict[str, Tensor]
     history: list[Epoch]
     first_step: int
@@ -65,7 +77,11 @@ def _device() -> torch.device:
 
 @torch.no_grad()
 def evaluate(model: nn.Module, samples: Samples, batch_size: int) -> tuple[float, float, int]:
-    """Loss, accuracy and count, with each sample scored once. Pass the model without its DDP."""
+    """The mean loss, the accuracy and the number of `samples`, with each scored exactly once.
+
+    Call it on every rank, and pass `model` without its DDP wrapper; it is left in eval mode. A
+    sample is a pair of an input and a class, and `batch_size` of them run at a time.
+    """
     model.eval()
     device = _device()
     for buffer in model.buffers():  # score with the statistics that the checkpoint holds
@@ -119,6 +135,10 @@ def train(
     """Train a classifier in the current process group, going on from the checkpoint if any.
 
     `data_id` names the data, so that ranks or a checkpoint with other data are refused.
+
+    Every rank passes the same `model`, `settings`, and `training` and `held_out` sets of
+    (input, class) pairs. `on_step` gets the number of each step, and `on_epoch` the scores of each
+    epoch. Raises ValueError for an empty set, and CheckpointError if the checkpoint cannot be used.
     """
     if not len(training) or not len(held_out):
         raise ValueError("the training and the held-out set each need at least one sample")

@@ -24,6 +24,8 @@ _NEEDS_VALUES = (
 
 @dataclass(frozen=True)
 class MemoryEstimate:
+    """What `estimate_step` returns: the peak of a training step, and what it is made of."""
+
     peak: int
     """Bytes of tensor memory."""
     at_peak: dict[str, int]
@@ -94,8 +96,9 @@ def estimate_step(
     """The tensor memory of a training step, without allocating it. `model` may be on "meta".
 
     `example` is a tensor, a tuple of arguments or a dict of them; `batch_size` replaces the length
-    of its first axis. `loss(model, *example)` runs the forward pass, and is the place for
-    autocast. `accumulate` is the number of such batches between updates.
+    of its first axis. `loss(model, *example)` runs the forward pass, and is the place for autocast.
+    `accumulate` is the number of such batches between updates. `optimizer` makes the optimizer from
+    a list of parameters. Raises ValueError if the step needs real values, and not only shapes.
     """
     step = Step(model, example, batch_size, loss, optimizer, accumulate)
     if any(isinstance(module, nn.RNNBase) for module in model.modules()):

@@ -39,6 +39,7 @@ class OomReading:
 
     @property
     def cause(self) -> str:
+        """The likeliest reason, in a few words such as "fragmentation" or "other processes"."""
         shortfall = self.requested - self.free
         if self.requested > self.capacity:
             return "one huge tensor"
@@ -52,11 +53,15 @@ class OomReading:
 
     @property
     def advice(self) -> str:
+        """What to do about that cause."""
         return _ADVICE[self.cause]
 
 
 def read_oom(message: str) -> OomReading:
-    """The first out-of-memory report in `message`, which may be wrapped or part of a log."""
+    """The first out-of-memory report in `message`, which may be wrapped or part of a log.
+
+    Raises ValueError unless it has the requested, total, allocated, reserved and free sizes.
+    """
     _, _, text = " ".join(message.split()).partition("Tried to allocate")
     text = text.partition("Tried to allocate")[0]
 

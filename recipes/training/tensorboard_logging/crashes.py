@@ -19,6 +19,8 @@ exec(compile(sys.argv.pop(), "<code>", "exec"), {"__name__": "__main__"})"""
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a process of `run_isolated` ended, and what it printed."""
+
     status: int
     """The exit status; negative for a signal."""
     log: str
@@ -31,7 +33,11 @@ class Outcome:
 
 
 def run_isolated(code: str, *, cwd: str | Path | None = None, timeout: float = 120) -> Outcome:
-    """Run `code` in a new Python with faulthandler on. It can import the modules in `cwd`."""
+    """Run `code` in a new Python with faulthandler on. It can import the modules in `cwd`.
+
+    A crash or an exception in it raises nothing here, and shows in the outcome. Raises TimeoutError
+    after `timeout` seconds, and OSError on Windows.
+    """
     if os.name != "posix":
         raise OSError("crashes are told by their signal, which needs Linux or macOS")
     command = [sys.executable, "-u", "-X", "faulthandler", "-c", _LAUNCHER, code]
@@ -63,8 +69,10 @@ def crashing_imports(
 ) -> list[str] | None:
     """The few of the statements `imports` that still crash in that order; None if all do not.
 
-    `then` is code to run after them in each trial; if it crashes alone, the list is empty. It
-    takes about log2(len(imports)) trials per culprit, and the crash must come every time.
+    `then` is code to run after them in each trial; if it crashes alone, the list is empty. It takes
+    about log2(len(imports)) trials per culprit, and the crash must come every time. `cwd` and
+    `timeout` are as for `run_isolated`. Raises TypeError if `imports` is one string, and ValueError
+    if the code fails with a Python exception.
     """
     if isinstance(imports, str):
         raise TypeError("imports must be a list of statements, such as ['import torch']")

@@ -9,6 +9,8 @@ _FRAMING = 16  # bytes around each record: its length and two checksums
 
 
 class Curve(NamedTuple):
+    """The points of one scalar: each has a step, a value, and a time in seconds since 1970."""
+
     steps: list[int]
     values: list[float]
     wall_times: list[float]
@@ -17,8 +19,10 @@ class Curve(NamedTuple):
 def read_scalars(log_dir: str | Path) -> dict[str, dict[str, Curve]]:
     """`{run: {tag: curve}}`, in the order written, unsampled, less what a `purge_step` took back.
 
-    A run is a folder that holds event files, named by its path below `log_dir`; `log_dir` itself
-    is ".". A file that is cut short or damaged is read up to there, with a warning.
+    A run is a folder that holds event files, named by its path below `log_dir`; `log_dir` itself is
+    ".". A file that is cut short or damaged is read up to there, with a warning. Raises
+    FileNotFoundError if there is no event file, and ValueError for a file that only has the name of
+    one.
     """
     root = Path(log_dir).expanduser()
     if not root.exists():

@@ -115,6 +115,8 @@ def test_a_killed_run_resumes_to_the_same_bits(ranks, killed_at, saved_at, setti
     assert resumed.first_step == saved_at
     assert same(resumed.weights, unbroken.weights)
     assert resumed.history == unbroken.history
+    batches = settings.epochs * 72 // (settings.batch_size * ranks)
+    assert unbroken.weights["1.num_batches_tracked"] == batches, "the warm-up pass is not counted"
     ours, theirs = (torch.load(one.checkpoint, weights_only=True) for one in (settings, other))
     assert same(ours["model"], unbroken.weights)
     # A gradient's last bit shows in the moments long before it reaches the weights.
