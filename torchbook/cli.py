@@ -12,6 +12,7 @@ from torchbook import __version__
 from torchbook.errors import TorchbookError, UsageError, nearest
 
 __all__ = ["main"]
+_MODEL = "FILE.py:FUNC that returns (model, example, ...), hf:OWNER/NAME, hf:FOLDER or timm:NAME"
 
 
 def _path(text: str) -> Path:
@@ -56,12 +57,14 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         "text",
         metavar="TEXT|FILE|-",
         nargs="*",
-        help="a message, a log file of up to 32 MiB, or - for standard input (the default)",
+        help="a message, a cause's id, log files (plain or gzipped, up to 32 MiB each), "
+        "or - for standard input (the default)",
     )
     why.add_argument("--json", action="store_true", help="print one JSON array")
 
     doctor = command("doctor", "doctor", "find what is wrong with this machine's PyTorch stack")
     doctor.add_argument("--json", action="store_true", help="print the facts and findings as JSON")
+    doctor.add_argument("--time-limit", metavar="SECONDS", help="for the probes (default: 13)")
 
     check = command("check", "check", "run the pages' assertions on this stack")
     check.add_argument("topics", metavar="TOPIC", nargs="*", help="default: every page")
@@ -101,16 +104,39 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
 
     export = command("export", "export", "export a model to ONNX, and verify the file")
     export.epilog = "Exit status: 0 verified, 3 restricted, 1 refused, 2 bad usage."
+    export.add_argument("model", metavar="MODEL", help=_MODEL)
     export.add_argument(
-        "model", metavar="FILE.py:FUNC", help="returns (model, example, *more_examples)"
+        "-o",
+        dest="output",
+        metavar="OUT",
+        type=_path,
+        required=True,
+        help="a file that ends in .onnx; for hf: also a folder, which gets the tokenizer too",
     )
-    export.add_argument("-o", dest="output", metavar="OUT.onnx", type=_path, required=True)
     export.add_argument(
         "--dynamic",
         metavar="INPUT:AXIS=NAME,...",
         action="append",
         default=[],
-        help="an argument's name or position, and its dynamic axes; axes with one name are tied",
+        help="an argument's name or position, and its dynamic axes; axes with one name are tied. "
+        "Or auto, the default for hf: and timm:, or none",
+    )
+    export.add_argument(
+        "--state",
+        metavar="OUTPUT=INPUT",
+        action="append",
+        default=[],
+        help="an output that feeds an input of the next call; the loop is then verified",
+    )
+    export.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="what an hf: or timm: model is loaded as (default: float32)",
+    )
+    export.add_argument(
+        "--fuse",
+        action="store_true",
+        help="use ONNX Runtime's fused operators if that verifies and is faster (hf: and timm:)",
     )
     export.add_argument(
         "--range",
@@ -125,10 +151,56 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         "--time-limit",
         metavar="SECONDS",
         type=float,
-        default=40,
-        help="for each attempt (default: 40)",
+        help="CPU seconds for each attempt (default: 40, and 600 for hf: and timm:)",
     )
     export.add_argument("--json", action="store_true", help="print the whole report as JSON")
+
+    compare = command(
+        "compare", "compare", "tell whether two models or ONNX files compute the same"
+    )
+    compare.epilog = "Exit status: 0 same, 1 different, 2 bad usage or nothing compared."
+    compare.add_argument("a", metavar="A", help="the reference: a MODEL or an ONNX file")
+    compare.add_argument("b", metavar="B", help="what is held to it: a MODEL or an ONNX file")
+    compare.add_argument(
+        "--examples", metavar="DATA", help="FILE.npz, or FILE.py:FUNC that yields examples"
+    )
+    compare.add_argument("--json", action="store_true", help="print the whole report as JSON")
+
+    quantize = command("quantize", "quantize", "make a smaller or faster file that stays accurate")
+    quantize.epilog = "Exit status: 0 verified, 1 refused, 2 bad usage or data."
+    quantize.add_argument("model", metavar="A", help=f"a float ONNX file, or {_MODEL}")
+    quantize.add_argument("-o", dest="output", metavar="OUT.onnx", type=_path, required=True)
+    quantize.add_argument(
+        "--examples",
+        metavar="DATA",
+        required=True,
+        help="FILE.npz or FILE.py:FUNC; for hf: and timm: also a folder of images or a text file",
+    )
+    quantize.add_argument(
+        "--goal", choices=["speed", "size"], help="default: the fastest, or else the smallest"
+    )
+    budget = quantize.add_mutually_exclusive_group()
+    budget.add_argument(
+        "--min-agreement", metavar="F", type=float, help="the share of answers that must stay"
+    )
+    budget.add_argument(
+        "--min-cosine", metavar="F", type=float, help="the least mean cosine to the float outputs"
+    )
+    budget.add_argument(
+        "--metric", metavar="FILE.py:FUNC", help="FUNC(outputs, example) scores each sample"
+    )
+    quantize.add_argument("--max-drop", metavar="F", type=float, help="how far --metric may fall")
+    quantize.add_argument(
+        "--time-limit",
+        metavar="SECONDS",
+        type=float,
+        default=1800,
+        help="when the search stops and its best so far is judged (default: 1800)",
+    )
+    quantize.add_argument(
+        "--threads", metavar="N", type=int, help="time on this many (default: all that are free)"
+    )
+    quantize.add_argument("--json", action="store_true", help="print the whole report as JSON")
     return parser, list(commands.choices)
 
 
@@ -153,10 +225,17 @@ def _dispatch(words: list[str]) -> int:
     return status
 
 
+def _hang_up(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # the shell sends a second one, during the clean-up
+    raise KeyboardInterrupt
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     if argv is None:  # as a program, clean up after `kill` as after Ctrl-C
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, _hang_up)  # under nohup it stays ignored
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TorchbookError as error:

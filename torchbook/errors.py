@@ -1,6 +1,7 @@
 """Errors that are shown as a line or two, with no traceback."""
 
 import difflib
+import dis
 from collections.abc import Iterable
 
 
@@ -36,3 +37,16 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
         f"no {kind} is named {name!r}. Nearest: {', '.join(closest)}. "
         "`torchbook list` shows them all."
     )
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether the book or a recipe raised it on purpose, and no library by accident."""
+    if type(error).__module__.startswith("torchbook."):
+        return True
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if not last or not last.tb_frame.f_globals.get("__name__", "").startswith("torchbook.recipes."):
+        return False
+    # A library's C++ has no frame, so its errors end in the recipe too, but not on a `raise`.
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

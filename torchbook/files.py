@@ -8,6 +8,7 @@ CHECKOUT = None if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent
 
 NOTEBOOKS = (CHECKOUT or PACKAGE) / "notebooks"
 RECIPES = (CHECKOUT or PACKAGE) / "recipes"
+CAUSES = (CHECKOUT or PACKAGE) / "causes"
 DATA = (CHECKOUT or PACKAGE) / "data"
 RECIPE_TESTS = CHECKOUT / "tests" / "recipes" if CHECKOUT else PACKAGE / "recipe_tests"
 

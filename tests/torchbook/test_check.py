@@ -3,8 +3,8 @@ import json
 import nbformat
 import pytest
 
-from torchbook import catalogue
 from torchbook.cli import main
+from torchbook.content import catalogue
 
 PAGES = {
     "sound": "open('litter', 'w').close()\nassert 1 + 1 == 2, 'sums hold'",

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from support import python, torchbook
-from torchbook.catalogue import pages
 from torchbook.cli import main
+from torchbook.content.catalogue import pages
 
 
 def test_list_json_describes_each_page(tmp_path):

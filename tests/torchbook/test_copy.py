@@ -1,4 +1,5 @@
 import hashlib
+import shutil
 
 import pytest
 
@@ -23,7 +24,7 @@ def book(tmp_path, monkeypatch):
     for name, text in BOOK.items():
         (tmp_path / "book" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "book" / name).write_text(text)
-    monkeypatch.setattr("torchbook.recipe_bundle.RECIPES", tmp_path / "book")
+    monkeypatch.setattr("torchbook.content.recipe_bundle.RECIPES", tmp_path / "book")
     return tmp_path / "book"
 
 
@@ -142,6 +143,43 @@ def test_files_that_left_the_recipe_go_and_the_users_stay(copy, book, project):
     copy("user")
     assert set(snapshot(project)) == {project / "user.py", project / "user" / "notes.py"}
     assert python("-c", "import user; print(user.TOTAL)", cwd=project).stdout == "0\n"
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_file_becomes_a_package_with_a_script_beside_it(edited, copy, book, project):
+    copy("single")
+    (book / "tensors/single").mkdir()
+    (book / "tensors/single.py").rename(book / "tensors/single/__init__.py")
+    (book / "tensors/single.py").write_text("import single\nprint(single.VALUE)\n")
+    if edited:
+        add(project / "single.py", "MINE = 1")
+        before = snapshot(project)
+        copy("single", status=1)
+        assert snapshot(project) == before
+    else:
+        copy("single")
+        assert python("single.py", cwd=project).stdout == "1\n"
+        assert "Wrote" not in copy("single")
+
+
+def test_stamped_files_that_the_user_put_in_the_recipes_folder_stay(copy, book, project):
+    (book / "tensors/other.py").write_text("OTHER = 1\n")
+    copy("folder")
+    assert main(["copy", "other", str(project / "folder")]) == 0
+    for name in ("backup.py", "derived.py"):
+        shutil.copy(project / "folder/inner.py", project / "folder" / name)
+    add(project / "folder/derived.py", "MINE = 1")
+    before = snapshot(project)
+    copy("folder")
+    assert snapshot(project) == before
+
+
+def test_a_renamed_copy_that_would_hide_the_recipe_is_not_removed(copy, project):
+    copy("single")
+    (project / "single.py").rename(project / "folder.py")
+    before = snapshot(project)
+    assert "a copy of another file" in copy("folder", status=1)
+    assert snapshot(project) == before
 
 
 def test_a_second_force_keeps_the_first_backup(copy, project):

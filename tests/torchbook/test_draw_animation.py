@@ -8,9 +8,9 @@ from matplotlib.colors import to_rgb
 from PIL import Image
 
 from torchbook import draw
+from torchbook.content.records import KEY
 from torchbook.draw.animation import encode
 from torchbook.draw.style import FILLS
-from torchbook.records import KEY
 
 
 def moving_square(grain=0.0):

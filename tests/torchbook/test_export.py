@@ -127,7 +127,7 @@ def survivors(project):
 
 def test_a_worker_that_is_stuck_in_c_is_killed(project, monkeypatch, capsys):
     monkeypatch.chdir(project)
-    monkeypatch.setattr("torchbook.commands.export.GRACE_SECONDS", 2)
+    monkeypatch.setattr("torchbook.worker.supervisor.GRACE_SECONDS", 2)
     flags = ["--exporter", "legacy", "--time-limit", "6"]
     assert main(["export", "net.py:stuck_in_c", "-o", "out.onnx", *flags]) == 1
     assert "no sign of life for 8 s with the legacy exporter" in capsys.readouterr().out
@@ -171,3 +171,46 @@ def test_bad_usage_is_one_line_and_status_2(words, message, project):
     result = torchbook("export", "-o", "out.onnx", *words, cwd=project)
     assert result.returncode == 2 and message in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr and not strays(project)
+
+
+STATEFUL = """
+import sys, torch
+
+class Net(torch.nn.Module):
+    def forward(self, x, hidden):
+        if x.dim() == 1:
+            sys.exit("flat")
+        return {"y": x + hidden, "new": (x + hidden).tanh()}
+
+def build():
+    return Net(), (torch.rand(2, 3), torch.rand(2, 3))
+
+def quits():
+    return Net(), (torch.rand(5), torch.rand(5))
+"""
+
+
+def test_auto_axes_and_a_state_on_the_command_line_and_old_weights_go(tmp_path):
+    (tmp_path / "net.py").write_text(STATEFUL)
+    ours, shared = "m.onnx.0123abcd.data", "m.onnx.89abcdef.data"
+    files = {
+        "m.onnx": ours + shared,
+        "backup.onnx": shared,
+        ours: "",
+        shared: "",
+        "m.onnx.data": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    flags = ["--dynamic", "auto", "--state", "new=hidden", "--exporter", "legacy", "--json"]
+    result = torchbook("export", "net.py:build", "-o", "m.onnx", *flags, cwd=tmp_path)
+    report = json.loads(result.stdout)
+    assert report["flags"] == [f"--dynamic {name}:0=batch,1=length" for name in ("x", "hidden")]
+    assert (report["verdict"], report["probes"][-1]["values"][:9]) == ("verified", "150 calls")
+    assert [name for name in files if not (tmp_path / name).exists()] == [ours]
+
+
+def test_a_model_that_exits_is_named_and_gets_no_advice_about_memory(tmp_path):
+    (tmp_path / "net.py").write_text(STATEFUL)
+    result = torchbook("export", "net.py:quits", "-o", "m.onnx", cwd=tmp_path)
+    assert result.returncode == 2 and "net.py:7: SystemExit('flat')" in result.stderr

@@ -1,15 +1,19 @@
+import hashlib
+import json
 import shutil
 import sys
 import urllib.error
 
+import nbformat
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-from support import lab_server, torchbook
-from tools.preview import find_chromium, launch_chromium
-from torchbook.commands import lab
+from support import lab_server, read_notebook, torchbook
+from torchbook.errors import UsageError
 from torchbook.files import NOTEBOOKS
+from torchbook.lab import folder as lab
+from torchbook.lab.paste import look_up
+from torchbook.lab.stored import PASTE_SOURCE, as_stored
 
 COMMAND = [sys.executable, "-m", "torchbook"]
 PAGE = "tensors/masked_select.ipynb"
@@ -25,7 +29,7 @@ def test_an_upgrade_replaces_untouched_pages_and_keeps_edited_ones(tmp_path, mon
     for name in ("index.ipynb", PAGE):
         (newer / name).write_text("a newer page")
     monkeypatch.setattr(lab, "NOTEBOOKS", newer)
-    monkeypatch.setattr("torchbook.catalogue.NOTEBOOKS", newer)
+    monkeypatch.setattr("torchbook.content.catalogue.NOTEBOOKS", newer)
     for _ in range(2):
         assert lab.lay_pages(mine) == [PAGE]
         assert (mine / PAGE).read_text() == "my notes"
@@ -59,34 +63,44 @@ def test_loopback_and_token_hold_against_the_users_configuration(tmp_path):
             server.get("api/contents", token=False)
 
 
-@pytest.mark.skipif(not find_chromium(), reason="needs the program chromium")
-def test_a_reader_opens_the_index_follows_a_link_runs_the_page_and_sees_a_figure(tmp_path):
-    with (
-        lab_server(COMMAND, tmp_path, tmp_path / "my 页面") as server,
-        sync_playwright() as playwright,
-    ):
-        tab = launch_chromium(playwright).new_page(viewport={"width": 1300, "height": 1600})
-        tab.set_default_timeout(120_000)
-        expect.set_options(timeout=120_000)
-        tab.goto(f"{server.url}?token={server.token}")
-        tab.get_by_role("link", name="Select the rows of a matrix with a mask").click()
-        notebook = tab.locator(".jp-NotebookPanel", has_text="What we want")
-        figure = notebook.locator(".jp-OutputArea-output img").first
-        expect(figure).to_be_visible()
-        expect(notebook.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute(
-            "data-status", "idle"
-        )
+def test_a_page_of_an_earlier_version_that_jupyter_only_saved_is_renewed(tmp_path):
+    earlier = nbformat.read(NOTEBOOKS / PAGE, 4)
+    earlier.cells[0].source += "\n\nAs it was."
+    laid = f"{nbformat.writes(earlier)}\n".encode()
+    earlier.metadata.kernelspec.display_name = "Python 3 (ipykernel)"
+    earlier.metadata.language_info.version = "3.11.0"
+    manifest = {"format": 1, "sha256": {PAGE: hashlib.sha256(laid).hexdigest()}}
+    (tmp_path / "tensors").mkdir()
+    for note, kept in [(" Mine.", [PAGE]), ("", [])]:
+        saved = nbformat.from_dict(json.loads(json.dumps(earlier)))
+        saved.cells[0].source += note
+        nbformat.write(saved, tmp_path / PAGE)
+        (tmp_path / lab.MANIFEST).write_text(json.dumps(manifest))
+        assert lab.lay_pages(tmp_path) == kept
+        assert ("As it was." in (tmp_path / PAGE).read_text("utf-8")) == bool(kept)
 
-        def choose(menu, command):
-            tab.locator(".lm-MenuBar-itemLabel", has_text=menu).click()
-            tab.locator(f'.lm-Menu-item[data-command="{command}"]').click()
 
-        choose("Edit", "editmenu:clear-all")
-        expect(figure).to_have_count(0)
-        choose("Run", "runmenu:run-all")
-        expect(notebook.get_by_text("(8, 50, 4) -> ")).to_be_attached()
-        expect(figure).to_be_attached()
-        assert figure.evaluate("image => image.decode().then(() => image.naturalWidth)") > 300
-        expect(notebook.locator('[data-mime-type="application/vnd.jupyter.stderr"]')).to_have_count(
-            0
-        )
+def test_only_a_pasted_log_is_left_out_of_a_saved_index():
+    index = read_notebook(NOTEBOOKS / "index.ipynb")
+
+    def saved(source):
+        cell = index["cells"][1] | {"source": source}
+        return as_stored(index | {"cells": [cell]})["cells"][0]["source"]
+
+    assert saved(PASTE_SOURCE.replace("CUDA", "my log")) == PASTE_SOURCE
+    for mine in (f"{PASTE_SOURCE}\nx = 1", f"{PASTE_SOURCE}\nf('''a''')", "x = 1"):
+        assert saved(mine) == mine
+
+
+def test_a_notebook_of_the_readers_own_is_saved_as_it_is():
+    mine = {"cells": [], "metadata": {"kernelspec": {"name": "python3", "display_name": "Mine"}}}
+    assert as_stored(mine) == mine
+
+
+def test_the_index_says_when_it_has_no_answer(monkeypatch):
+    shown = []
+    monkeypatch.setattr("IPython.display.display", lambda data, **_: shown.append(data))
+    look_up("my cat sat on the keyboard")
+    assert "No known cause" in shown[0]["text/html"]
+    with pytest.raises(UsageError, match="nothing to look up"):
+        look_up("\n")

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from torchbook import page
-from torchbook.model_spec import InputError
+from torchbook.inputs.model_spec import InputError
 from torchbook.page.local_paths import without_local_paths
 from torchbook.page.output import fenced
 from torchbook.recipes.tensors.gather_nd import gather_nd
@@ -69,6 +69,11 @@ def test_local_paths_go_and_look_alikes_stay():
     assert without_local_paths(torch.__file__) == "[site-packages]/torch/__init__.py"
     assert without_local_paths(f"{page.output_folder()}/a.onnx") == "[temporary]/a.onnx"
     assert without_local_paths("3 / 4, /layer1/conv/Conv") == "3 / 4, /layer1/conv/Conv"
+
+
+def test_the_packages_of_another_environment_on_the_path_are_local_too(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, "/opt/other/site-packages"])
+    assert without_local_paths("/opt/other/site-packages/a.py") == "[site-packages]/a.py"
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16", "F"])

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import nbformat
 import psutil
@@ -11,10 +12,10 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from support import output_text, read_notebook, torchbook
-from tools.index import KERNEL
 from torchbook.cli import main
 from torchbook.errors import UsageError
-from torchbook.run_parameters import read_parameter_file, typed_parameters
+from torchbook.lab.stored import KERNEL
+from torchbook.running.run_parameters import read_parameter_file, typed_parameters
 
 DEFAULTS = {"size": 1, "rate": 0.5, "fast": True, "shape": [1, 2], "name": "a"}
 
@@ -67,6 +68,8 @@ def test_parameter_files_as_people_save_them(text, encoding, tmp_path):
         (b"size = 1", "name: value"),
         (b"size: 1\nsize: 2", "more than once"),
         ("name: 我的".encode("gbk"), "save it as UTF-8"),
+        (b'{"name": null}', "'name' a null"),
+        (b"shape: [1, null]", "'shape' a null"),
         (b"\0\1", "control characters"),
         pytest.param(b"#" * 1_000_001, "1 MB", id="large"),
     ],
@@ -75,6 +78,11 @@ def test_a_bad_parameter_file_names_the_cause(content, message, tmp_path):
     (tmp_path / "p").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         read_parameter_file(tmp_path / "p")
+
+
+def test_null_in_quotes_is_text(tmp_path):
+    (tmp_path / "p").write_text('{"name": "null"}')
+    assert read_parameter_file(tmp_path / "p") == {"name": "null"}
 
 
 @pytest.mark.parametrize(
@@ -133,7 +141,7 @@ def toy(tmp_path, monkeypatch):
     (tmp_path / "book" / "tensors").mkdir(parents=True)
     notebook = new_notebook(cells=cells, metadata={"kernelspec": KERNEL, "torchbook": {}})
     nbformat.write(notebook, tmp_path / "book" / "tensors" / "toy.ipynb")
-    monkeypatch.setattr("torchbook.catalogue.NOTEBOOKS", tmp_path / "book")
+    monkeypatch.setattr("torchbook.content.catalogue.NOTEBOOKS", tmp_path / "book")
     monkeypatch.chdir(tmp_path)
     return tmp_path / "toy.out.ipynb"
 
@@ -177,16 +185,35 @@ def test_text_stays_text_and_edited_outputs_are_kept(toy, capsys):
     assert toy.read_text() == edited and toy.with_name("toy-2.out.ipynb").exists()
 
 
+AS_IN_A_TERMINAL = (
+    "import pathlib, signal, sys, torchbook.content.catalogue as c, torchbook.cli;"
+    # A suite that runs as a background job would pass on an ignored SIGINT or SIGHUP.
+    "signal.signal(signal.SIGINT, signal.default_int_handler);"
+    "signal.signal(signal.SIGHUP, signal.SIG_DFL);"
+    "c.NOTEBOOKS = pathlib.Path('book').resolve(); sys.exit(torchbook.cli.main())"
+)
+SLEEPING_RUN = [sys.executable, "-c", AS_IN_A_TERMINAL, "run", "toy"]
+SLEEPING_RUN += ["-p", "then", "import time; time.sleep(90)"]
+
+
+def test_a_run_whose_terminal_is_closed_keeps_its_notebook(toy):
+    terminal, line = os.openpty()
+    with subprocess.Popen([*SLEEPING_RUN, "--html"], stdout=line, stderr=line) as run:
+        os.close(line)
+        with os.fdopen(terminal, "rb") as screen:
+            assert any(b"Second" in shown for shown in screen)
+        kernels = psutil.Process(run.pid).children(recursive=True)
+        for _ in ("from the system", "from the shell"):
+            run.send_signal(signal.SIGHUP)
+            time.sleep(0.05)
+        run.wait(60)
+    assert kernels and not psutil.wait_procs(kernels, timeout=30)[1]
+    assert "name\na" in output_text(read_notebook(toy)) and toy.with_suffix(".html").exists()
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_run_keeps_its_notebook_and_leaves_no_kernel(stop, toy):
-    script = (
-        "import pathlib, signal, sys, torchbook.catalogue as c, torchbook.cli;"
-        # As in a terminal. A suite that runs as a background job would pass on an ignored SIGINT.
-        "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "c.NOTEBOOKS = pathlib.Path('book').resolve(); sys.exit(torchbook.cli.main())"
-    )
-    words = ["run", "toy", "-p", "then", "import time; time.sleep(90)"]
-    with subprocess.Popen([sys.executable, "-c", script, *words], stderr=subprocess.PIPE) as run:
+    with subprocess.Popen(SLEEPING_RUN, stderr=subprocess.PIPE) as run:
         assert any(b"Second" in line for line in run.stderr)
         kernels = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(stop)

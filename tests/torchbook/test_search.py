@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from torchbook.catalogue import pages
 from torchbook.cli import main
-from torchbook.search import search
+from torchbook.content.catalogue import pages
+from torchbook.content.search import search
 
 BOOK = pages()
 

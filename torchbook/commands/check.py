@@ -10,11 +10,11 @@ import tempfile
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from torchbook.catalogue import Page, find_page, pages
-from torchbook.records import records_of
+from torchbook.content.catalogue import Page, find_page, pages
+from torchbook.content.records import records_of
 
 if TYPE_CHECKING:
-    from torchbook.execution import Failure
+    from torchbook.running.execution import Failure
 
 
 def _missing_package(failure: "Failure") -> str | None:
@@ -29,7 +29,7 @@ def _missing_package(failure: "Failure") -> str | None:
 
 
 def check(page: Page, label: str = "") -> dict[str, Any]:
-    from torchbook.execution import execute
+    from torchbook.running.execution import execute
 
     last = None
 

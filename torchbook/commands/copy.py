@@ -4,20 +4,20 @@ import argparse
 import difflib
 import itertools
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 
-from torchbook.errors import TorchbookError, UsageError
-from torchbook.files import RECIPES, write_atomically
-from torchbook.recipe_bundle import (
+from torchbook.content.recipe_bundle import (
     SOURCE_SUFFIXES,
     BundledFile,
     bundle,
     find_recipe,
     requirements,
 )
-from torchbook.stamps import digest, stamp, unstamp
+from torchbook.content.stamps import digest, stamp, unstamp
+from torchbook.errors import TorchbookError, UsageError
+from torchbook.files import RECIPES, write_atomically
 
 
 class State(Enum):
@@ -27,6 +27,7 @@ class State(Enum):
     EDITED = "edited locally, upstream unchanged"
     DIVERGED = "edited locally, and newer upstream"
     FOREIGN = "not a Torchbook copy (it has no stamp)"
+    MOVED = "a copy of another file"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Change:
 
     @property
     def loses_work(self) -> bool:
-        return self.state in (State.EDITED, State.DIVERGED, State.FOREIGN)
+        return self.state in (State.EDITED, State.DIVERGED, State.FOREIGN, State.MOVED)
 
 
 def _compare(path: Path, upstream: BundledFile | None) -> Change:
@@ -50,9 +51,9 @@ def _compare(path: Path, upstream: BundledFile | None) -> Change:
         state = State.CURRENT
     elif copied is None:
         state = State.FOREIGN
-    elif copied == digest(local):
+    elif copied.digest == digest(local):
         state = State.OUTDATED
-    elif upstream and copied == digest(upstream.text):
+    elif upstream and copied.digest == digest(upstream.text):
         state = State.EDITED
     else:
         state = State.DIVERGED
@@ -70,9 +71,12 @@ def _plan(name: str, files: list[BundledFile], destination: Path) -> list[Change
             continue
         if "build" in path.relative_to(destination).parts[1:2]:
             continue
-        change = _compare(path, None)
-        if change.state is not State.FOREIGN or path in rivals:
+        change, copied = _compare(path, None), unstamp(path.read_bytes())[1]
+        # A stamp also comes along when a user duplicates a file, or copies another recipe here.
+        if copied and destination / copied.target in (rivals if path in rivals else [path]):
             changes.append(change)
+        elif path in rivals:
+            changes.append(replace(change, state=State.MOVED) if copied else change)
     return changes
 
 
@@ -106,7 +110,7 @@ def _apply(change: Change) -> str:
     if change.upstream is None:
         change.path.unlink()
         return f"Removed {change.path}{kept}"
-    text = stamp(change.upstream.text, change.upstream.origin, change.path.suffix)
+    text = stamp(change.upstream.text, change.upstream.origin, change.upstream.target)
     write_atomically(change.path, text)
     return f"{'Wrote' if change.state is State.MISSING else 'Replaced'} {change.path}{kept}"
 

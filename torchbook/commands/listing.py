@@ -4,7 +4,7 @@ import argparse
 import itertools
 import json
 
-from torchbook.catalogue import pages
+from torchbook.content.catalogue import pages
 
 
 def main(arguments: argparse.Namespace) -> int:

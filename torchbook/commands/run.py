@@ -1,6 +1,7 @@
 """`torchbook run`."""
 
 import argparse
+import contextlib
 import hashlib
 import itertools
 import json
@@ -10,11 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torchbook.catalogue import find_page, source_of
+from torchbook.content.catalogue import find_page, source_of
+from torchbook.content.records import KEY, records_of
 from torchbook.errors import TorchbookError, UsageError
 from torchbook.files import write_atomically
-from torchbook.records import KEY, records_of
-from torchbook.run_parameters import read_parameter_file, typed_parameters
+from torchbook.running.run_parameters import read_parameter_file, typed_parameters
 
 _HTML_STAMP = "\n<!-- torchbook run, sha256 {} -->\n"
 
@@ -66,7 +67,8 @@ def _choose_output(topic: str, wanted: Path | None, html: bool) -> Path:
 
 
 def _report_progress(cell: int, total: int, section: str) -> None:
-    print(f"[{cell:{len(str(total))}}/{total}] {section}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # a closed terminal must not cost the run
+        print(f"[{cell:{len(str(total))}}/{total}] {section}", file=sys.stderr, flush=True)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -79,16 +81,17 @@ def main(arguments: argparse.Namespace) -> int:
     # Imported late, so that a usage error answers at once.
     import nbformat
 
-    from torchbook.execution import execute
-    from torchbook.html_export import to_html
+    from torchbook.running.execution import execute
+    from torchbook.running.html_export import to_html
 
     notebook, failure = execute(page.path, parameters, _report_progress)
     notebook.metadata[KEY]["run_sha256"] = _sources_digest(notebook)
     write_atomically(output, nbformat.writes(notebook) + "\n")
-    print(output)
+    written = [output]
     if arguments.html:
-        write_atomically(output.with_suffix(".html"), _stamped(to_html(notebook, page.topic)))
-        print(output.with_suffix(".html"))
+        written.append(output.with_suffix(".html"))
+        write_atomically(written[-1], _stamped(to_html(notebook, page.topic)))
+    print(*written, sep="\n")
     for record in records_of(notebook, "not_run"):
         print(f"Not run: {record['what']} ({record['why']})", file=sys.stderr)
     if failure:

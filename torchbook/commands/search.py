@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 
-from torchbook.catalogue import pages
+from torchbook.content.catalogue import pages
+from torchbook.content.search import search
 from torchbook.errors import UsageError
-from torchbook.search import search
 
 _SHOWN = 8
 

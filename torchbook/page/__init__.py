@@ -1,6 +1,13 @@
 """What a page uses so that its checks can fail and stay out of the reader's way."""
 
-from torchbook.model_spec import InputError, call_spec, dynamic_axes
+from torchbook.inputs.example_data import stream_examples
+from torchbook.inputs.model_spec import (
+    InputError,
+    call_spec,
+    dynamic_axes,
+    is_model_spec,
+    load_pretrained,
+)
 from torchbook.page.evidence import quoted, raises, shows_error
 from torchbook.page.gate import can_run
 from torchbook.page.inputs import digits, load_image, load_model, output_folder
@@ -16,6 +23,7 @@ from torchbook.page.parameters import (
     integer,
     list_of,
     model,
+    model_or_path,
     number,
     text,
 )
@@ -34,10 +42,13 @@ __all__ = [
     "flag",
     "folder",
     "integer",
+    "is_model_spec",
     "list_of",
     "load_image",
     "load_model",
+    "load_pretrained",
     "model",
+    "model_or_path",
     "number",
     "output_folder",
     "quoted",
@@ -45,5 +56,6 @@ __all__ = [
     "show_source",
     "show_table",
     "shows_error",
+    "stream_examples",
     "text",
 ]

@@ -1,12 +1,12 @@
 """Show an error, labelled for what it is, and fail if it is not the one that the page claims."""
 
-import dis
 import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+from torchbook.errors import is_deliberate
 from torchbook.page.local_paths import without_local_paths
 from torchbook.page.output import emit, fenced
 
@@ -47,18 +47,6 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _raised_by_a_recipe(error: BaseException) -> bool:
-    if type(error).__module__.startswith("torchbook."):
-        return True
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if not last or not last.tb_frame.f_globals.get("__name__", "").startswith("torchbook.recipes."):
-        return False
-    # A library's C++ has no frame, so its errors end in the recipe too, but not on a `raise`.
-    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-
-
 @contextmanager
 def raises(
     kind: type[BaseException],
@@ -78,7 +66,7 @@ def raises(
         for error in _chain(raised):
             name, message = type(error).__name__, _COLOUR_CODE.sub("", str(error))
             if isinstance(error, kind) and (excerpt := _excerpt(message, match, lines)):
-                ours = evidence == "reproduced" and _raised_by_a_recipe(error)
+                ours = evidence == "reproduced" and is_deliberate(error)
                 label = _BY_A_RECIPE if ours else ""
                 _show(f"{name}: {message}", f"{name}: {excerpt}", id, evidence, label)
                 return

@@ -4,9 +4,13 @@ import importlib.util
 import os
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 from torchbook.page.output import emit
+
+# The hub's client imports tqdm, which asks for notebook widgets that no page uses.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 
 def _gpu_lack(count: int) -> str | None:
@@ -15,6 +19,13 @@ def _gpu_lack(count: int) -> str | None:
     if not torch.cuda.is_available():
         return "needs a GPU"
     return f"needs a GPU for each of {count} ranks" if torch.cuda.device_count() < count else None
+
+
+def _cuda_provider_lack() -> str | None:
+    if missing := _gpu_lack(1) or _package_lack("onnxruntime"):
+        return missing
+    listed = importlib.import_module("onnxruntime").get_available_providers()
+    return None if "CUDAExecutionProvider" in listed else "needs a GPU build of ONNX Runtime"
 
 
 def _cuda_build_lack() -> str | None:
@@ -32,8 +43,8 @@ def _package_lack(name: str) -> str | None:
 
 
 def _download_lack(address: str) -> str | None:
-    if lack := _package_lack("huggingface_hub"):
-        return lack
+    if missing := _package_lack("huggingface_hub"):
+        return missing
     hub = importlib.import_module("huggingface_hub")
     owner, name, file = address.split("/", 2)
     if isinstance(hub.try_to_load_from_cache(f"{owner}/{name}", file), str):
@@ -50,8 +61,11 @@ def _program_lack(name: str) -> str | None:
     return None if shutil.which(name, path=path) else f"needs the program {name}"
 
 
-def _lack(need: str) -> str | None:
+def lack(need: str) -> str | None:
+    """Why a need of `can_run` is not met, or None if it is."""
     match need.partition(":"):
+        case "gpu", _, "onnxruntime":
+            return _cuda_provider_lack()
         case "gpu", _, count:
             return _gpu_lack(int(count or 1))
         case "cuda-build", _, _:
@@ -67,11 +81,11 @@ def _lack(need: str) -> str | None:
 def can_run(what: str, *needs: str) -> bool:
     """Whether every need is met. If one is not, say so, and record it for the test summary.
 
-    A need is "gpu", "gpu:COUNT", "cuda-build" (of torch), "python:PACKAGE",
-    "hub:OWNER/MODEL/FILE" or a program's name.
+    A need is "gpu", "gpu:COUNT", "gpu:onnxruntime", "cuda-build" (of torch),
+    "python:PACKAGE", "hub:OWNER/MODEL/FILE" or a program's name.
     """
     for need in needs:
-        if why := _lack(need):
+        if why := lack(need):
             emit(
                 {
                     "text/markdown": f"> **Not run:** {what} ({why}).",

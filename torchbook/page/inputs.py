@@ -3,12 +3,12 @@
 import atexit
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchbook.files import DATA
-from torchbook.model_spec import InputError, call_spec
+from torchbook.inputs.images import open_image
+from torchbook.inputs.model_spec import InputError, call_spec
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -27,30 +27,16 @@ def load_image(path: str = "", longest_side: int | None = None) -> "Tensor":
     """An image as a viewer shows it, (3, H, W) in [0, 1]; the book's cat if `path` is empty."""
     import numpy as np
     import torch
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image
 
-    file = Path(path).expanduser() if path else DATA / "cat.png"
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file) as opened:
-            image = ImageOps.exif_transpose(opened)
-            image.load()
-    except UnidentifiedImageError:
-        raise InputError(f"{file} is not an image in a format that Pillow reads.") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{file} cannot be read as an image: {error}") from None
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        values = np.asarray(image, dtype=np.float64)
-        top = 65535 if image.mode.startswith("I;16") else max(values.max(), 1)
-        image = Image.fromarray((values.clip(0) / top * 255).round().astype(np.uint8))
-    white = Image.new("RGBA", image.size, "white")
-    image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    image = open_image(Path(path).expanduser() if path else DATA / "cat.png")
     if longest_side:
         image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous() / 255
 
 
 def load_model(spec: str) -> tuple["nn.Module", tuple[Any, ...]]:
-    """The reader's `FILE.py:FUNC`: the model in eval mode, and its first example as arguments."""
+    """The reader's MODEL: the model in eval mode, and its first example as arguments."""
     import inspect
 
     model, (example, *_) = call_spec(spec)

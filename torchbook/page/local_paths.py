@@ -14,6 +14,7 @@ def patterns() -> dict[str, str]:
     places = {
         str(PACKAGE if CHECKOUT is None else ""): "[torchbook]",
         sysconfig.get_path("purelib"): "[site-packages]",
+        **{path: "[site-packages]" for path in sys.path if Path(path).name == "site-packages"},
         sys.prefix: "[environment]",
         str(CHECKOUT or ""): "[torchbook]",
         sys.base_prefix: "[python]",

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchbook.records import KEY
+from torchbook.content.records import KEY
 
 
 def emit(data: dict[str, Any], metadata: dict[str, Any] | None = None, **record: Any) -> None:

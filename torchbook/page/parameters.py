@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from torchbook.errors import UsageError, nearest
-from torchbook.model_spec import split_spec
+from torchbook.inputs import places
+from torchbook.inputs.model_spec import is_model_spec, is_pretrained, split_spec
 
 
 class ParameterError(UsageError):
@@ -20,6 +21,8 @@ class ParameterError(UsageError):
 class Rule:
     description: str
     accepts: Callable[[Any], bool]
+    locate: Callable[[Any], Any] = lambda value: value
+    """For a value that names a file: that value with the file's real place, or an OSError."""
 
 
 def _range(low: float | None, high: float | None) -> str:
@@ -70,31 +73,65 @@ def list_of(item: Rule, length: int | None = None) -> Rule:
     )
 
 
-def _optional_path(description: str, accepts: Callable[[str], bool]) -> Rule:
+def _optional_path(
+    description: str, locate: Callable[[str], str], accepts: Callable[[str], object] = bool
+) -> Rule:
     def check(value: Any) -> bool:
         try:
-            return type(value) is str and (value == "" or accepts(value))
+            return type(value) is str and (value == "" or bool(accepts(value)))
         except (OSError, UsageError):
             return False
 
-    return Rule(f'{description}, or "" for the page\'s own', check)
+    return Rule(f'{description}, or "" for the page\'s own', check, lambda v: v and locate(v))
+
+
+def _found(path: str, exists: Callable[[Path], bool] = Path.is_file) -> str:
+    if found := places.find(path, exists):
+        return found
+    raise FileNotFoundError(f"Looked for {' and '.join(map(str, places.candidates(path)))}.")
+
+
+def _found_model(spec: str) -> str:
+    if spec.startswith("hf:"):  # a folder, or else a name on the hub
+        return f"hf:{spec[3:] and (places.find(spec[3:], Path.is_dir) or spec[3:])}"
+    if is_pretrained(spec):
+        return spec
+    file, _, function = spec.rpartition(":")
+    return f"{_found(file)}:{function}"
+
+
+def _is_model(spec: str) -> bool:
+    return is_pretrained(spec) or bool(split_spec(spec))
 
 
 def file() -> Rule:
-    return _optional_path("an existing file", lambda v: Path(v).expanduser().is_file())
+    return _optional_path("an existing file", _found)
 
 
 def folder() -> Rule:
     """For `output_dir`: it need not exist yet."""
-    return _optional_path("a folder", lambda v: not Path(v).expanduser().is_file())
+    return _optional_path("a folder", str, lambda v: not Path(v).expanduser().is_file())
 
 
 def existing_folder() -> Rule:
-    return _optional_path("an existing folder", lambda v: Path(v).expanduser().is_dir())
+    return _optional_path("an existing folder", lambda v: _found(v, Path.is_dir))
 
 
 def model() -> Rule:
-    return _optional_path("FILE.py:FUNC of an existing file", lambda v: split_spec(v)[0].is_file())
+    return _optional_path(
+        "FILE.py:FUNC of an existing file, hf:OWNER/NAME, hf:FOLDER or timm:NAME",
+        _found_model,
+        _is_model,
+    )
+
+
+def model_or_path() -> Rule:
+    """For DATA, and for a model that may also be an ONNX file."""
+    return _optional_path(
+        "an existing file or folder, FILE.py:FUNC, or a model's name",
+        lambda v: _found_model(v) if is_model_spec(v) else _found(v, Path.exists),
+        lambda v: not is_model_spec(v) or _is_model(v),
+    )
 
 
 def device() -> Rule:
@@ -125,19 +162,37 @@ def _papermill_hint(value: Any, rule: Rule) -> str:
     return ""
 
 
+def _problem(name: str, rule: Rule, namespace: dict[str, Any]) -> str | None:
+    if name not in namespace:
+        return f"{name} is not set: run the parameters cell first."
+    value = namespace[name]
+    refusal = f"{name} must be {rule.description}, not {value!r}."
+    if not rule.accepts(value):
+        return refusal + _papermill_hint(value, rule)
+    try:
+        namespace[name] = rule.locate(value)
+    except OSError as error:
+        return f"{refusal} {error}"
+    if namespace[name] != value:
+        print(f"{name} is {namespace[name]}")
+    return None
+
+
 def check_parameters(**rules: Rule) -> None:
-    """Stop the page unless each named variable meets its rule and papermill passed no others."""
+    """Stop the page unless each named variable meets its rule and papermill passed no others.
+
+    A variable that names a file outside the current folder is given the file's full path.
+    """
     namespace = inspect.stack(0)[1].frame.f_globals
+    if "get_ipython" in namespace:
+        from torchbook.page.halt import halt_on_bad_input
+
+        halt_on_bad_input(namespace["get_ipython"](), rules)
     problems = []
     for name in _injected_names(namespace):
         if name not in rules:
             hint = "".join(f" Did you mean {n!r}?" for n in nearest(name, rules)[:1])
             problems.append(f"This page has no parameter {name!r}.{hint}")
-    for name, rule in rules.items():
-        if name not in namespace:
-            problems.append(f"{name} is not set: run the parameters cell first.")
-        elif not rule.accepts(value := namespace[name]):
-            hint = _papermill_hint(value, rule)
-            problems.append(f"{name} must be {rule.description}, not {value!r}.{hint}")
+    problems += filter(None, (_problem(name, rule, namespace) for name, rule in rules.items()))
     if problems:
         raise ParameterError(f"{' '.join(problems)} The parameters are: {', '.join(rules)}.")

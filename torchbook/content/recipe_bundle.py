@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from torchbook.catalogue import CHAPTERS, pages
+from torchbook.content.catalogue import CHAPTERS, pages
 from torchbook.errors import TorchbookError, UsageError, unknown_name
 from torchbook.files import RECIPE_TESTS, RECIPES
 
@@ -34,8 +34,12 @@ def recipes() -> dict[str, Path]:
         path.stem: path
         for chapter in CHAPTERS
         for path in sorted((RECIPES / chapter).glob("[!_.]*"))
-        if path.suffix == ".py" or (path / "__init__.py").exists()
+        if _is_package(path) or (path.suffix == ".py" and not _is_package(path.with_suffix("")))
     }
+
+
+def _is_package(path: Path) -> bool:
+    return (path / "__init__.py").exists()
 
 
 def find_recipe(name: str) -> Path:
@@ -127,6 +131,8 @@ def bundle(recipe: Path, with_tests: bool) -> list[BundledFile]:
         targets = {
             f: PurePosixPath(name, *f.relative_to(recipe).parts) for f in source_files(recipe)
         }
+        if (script := recipe.with_suffix(".py")).exists():  # for `python NAME.py`
+            targets[script] = PurePosixPath(script.name)
     else:
         targets = {recipe: PurePosixPath(f"{name}/__init__.py" if others else recipe.name)}
     for other in others:

@@ -1,6 +1,7 @@
 """Turn `-p NAME VALUE` and `-f FILE` into values of the types that a page declares."""
 
-import codecs
+import json
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,10 +37,10 @@ def _convert(value: Any, default: Any) -> Any:
     return type(default)(value)
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    return raw.decode("utf-8-sig")
+def _is_null(node: yaml.Node) -> bool:
+    if isinstance(node, yaml.SequenceNode):
+        return any(map(_is_null, node.value))
+    return isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() == "null"
 
 
 def read_parameter_file(path: Path) -> dict[str, Any]:
@@ -48,14 +49,14 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
     if len(raw) > MAX_FILE_BYTES:
         raise UsageError(f"{path} is over 1 MB, the limit for a parameter file.")
     try:
-        text = _decode(raw)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
         raise UsageError(f"{path} is neither UTF-8 nor UTF-16 text; save it as UTF-8.") from None
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not
     try:
         root = yaml.compose(text, yaml.BaseLoader)
-        values = yaml.load(text, yaml.BaseLoader)
+        values = root and yaml.BaseLoader("").construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path}, line {line}, is not YAML or JSON: {error.problem}.") from None
@@ -65,9 +66,15 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
         return {}
     if not isinstance(values, dict):
         raise UsageError(f"{path} must hold `name: value` lines or one JSON object.")
-    names = [key.value for key, _ in root.value]
-    if repeated := [name for name in values if names.count(name) > 1]:
-        raise UsageError(f"{path} sets {repeated[0]!r} more than once.")
+    counts = Counter(key.value for key, _ in root.value)
+    for key, value in root.value:
+        if counts[key.value] > 1:
+            raise UsageError(f"{path} sets {key.value!r} more than once.")
+        if _is_null(value):
+            raise UsageError(
+                f"{path} gives {key.value!r} a null, which no parameter takes. "
+                "Leave it out to keep the default, or put it in quotes if it is text."
+            )
     return values
 
 

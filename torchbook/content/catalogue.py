@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torchbook.content.records import KEY
 from torchbook.errors import unknown_name
 from torchbook.files import NOTEBOOKS
-from torchbook.records import KEY
 
 CHAPTERS = {
     "tensors": "Shapes, strides and indexing",
@@ -91,11 +91,6 @@ class Page:
     @property
     def keywords(self) -> list[str]:
         return [str(word) for word in self.metadata.get("keywords", [])]
-
-    @property
-    def errors(self) -> list[dict[str, Any]]:
-        """The errors that the page owns, with their signatures."""
-        return list(self.metadata.get("errors", []))
 
     @property
     def recipes(self) -> list[str]:

@@ -7,7 +7,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 
-from torchbook.catalogue import Page, source_of
+from torchbook.content.catalogue import Page, source_of
+from torchbook.why.store import symptoms
 
 MAX_WORDS = 64
 _CHINESE = "\u3400-\u9fff"
@@ -41,14 +42,14 @@ def _fields(page: Page) -> list[tuple[float, str]]:
         (3, page.title),
         (3, " ".join(page.keywords)),
         (1.5, page.summary),
-        (1, " ".join(error["symptom"] for error in page.errors)),
+        (1, " ".join(symptoms(page.topic))),
         (1, re.sub(r"\]\([^)]*\)", " ", prose)),
     ]
 
 
 class _Index:
-    def __init__(self, book: list[Page]) -> None:
-        self.size = len(book)
+    def __init__(self, book: list[Page], forgive_typos: bool) -> None:
+        self.size, self.forgive_typos = len(book), forgive_typos
         self.scores: dict[str, dict[int, float]] = {}
         self.words: set[str] = set()
         for number, page in enumerate(book):
@@ -63,6 +64,8 @@ class _Index:
         """The stems that a word may stand for, and how sure each is."""
         if _stem(word) in self.scores:
             return {_stem(word): 1}
+        if not self.forgive_typos:
+            return {}
         if not word.isascii():
             return {known: 0.5 for known in self.words if len(word) == 1 and word in known}
         if len(word) < 3:
@@ -89,11 +92,11 @@ def _one_slip(known: str, typed: str) -> bool:
     return len(wrong) == 1 and len(typed) > 3
 
 
-def search(query: str, book: list[Page]) -> list[Page]:
+def search(query: str, book: list[Page], *, forgive_typos: bool = True) -> list[Page]:
     """The pages that match, best first. Only the first `MAX_WORDS` different words count."""
     typed = list(dict.fromkeys(_tokens(query)))
     words = [word[:60] for word in typed if word not in _FILLER.split()][:MAX_WORDS]
-    index = _Index(book)
+    index = _Index(book, forgive_typos)
     matches = [index.matches(word) for word in words]
     totals = {}
     for number, page in enumerate(book):

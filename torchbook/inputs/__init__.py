@@ -1,0 +1,1 @@
+"""What users hand over to a page or a command: a MODEL, DATA or an image."""

@@ -1,0 +1,150 @@
+"""MODEL: how users hand over a model, as `FILE.py:FUNC` or by name, and its dynamic axes."""
+
+import contextlib
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torchbook.errors import UsageError
+from torchbook.files import DATA
+from torchbook.inputs.reloading import UserModules
+
+_USER_MODULES = UserModules()
+
+
+class InputError(UsageError):
+    """A file of the user's cannot be used."""
+
+
+def is_pretrained(spec: str) -> bool:
+    return spec.startswith(("hf:", "timm:"))
+
+
+def is_model_spec(spec: str) -> bool:
+    """Whether `spec` is meant as a MODEL, and not as the name of an ONNX file."""
+    return is_pretrained(spec) or bool(re.search(r"\.py(:\w*)?$", spec))
+
+
+def is_example(value: Any) -> bool:
+    import torch
+
+    return isinstance(value, torch.Tensor | tuple | list | Mapping)
+
+
+def split_spec(spec: str) -> tuple[Path, str]:
+    file, _, function = spec.rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        raise InputError(f"{spec!r} is not of the form FILE.py:FUNC, such as net.py:build.")
+    return Path(file).expanduser(), function
+
+
+def dynamic_axes(words: Iterable[str]) -> dict[str, dict[int, str]]:
+    """Read `INPUT:AXIS=NAME,...` words. Without a name, axis 0 is `batch` and any other its own."""
+    inputs: dict[str, dict[int, str]] = {}
+    for word in filter(None, words):
+        name, _, listed = word.partition(":")
+        for one in listed.split(","):
+            match = re.fullmatch(r"\s*(-?\d+)\s*(?:=\s*(\w+)\s*)?", one)
+            if not name or match is None:
+                raise InputError(
+                    f"dynamic axes are INPUT:AXIS=NAME, as in x:0=batch, not {word!r}."
+                )
+            label = match[2] or (
+                "batch" if match[1] == "0" else re.sub(r"\W", "_", f"size_{name}_{match[1]}")
+            )
+            if inputs.setdefault(name, {}).setdefault(int(match[1]), label) != label:
+                raise InputError(f"axis {match[1]} of {name} is given two names.")
+    return inputs
+
+
+@contextlib.contextmanager
+def raised_in(spec: str) -> Iterator[None]:
+    """Turn whatever the user's file raises into an error that names its line."""
+    path = split_spec(spec)[0].resolve()
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        where = f"{path.name}, line {lines[-1]}," if lines else path.name
+        raise InputError(f"{where} raised {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def _as_a_script(spec: str) -> Iterator[None]:
+    """A script may parse its command line when it is imported or called."""
+    arguments, sys.argv = sys.argv, [str(split_spec(spec)[0].resolve())]
+    try:
+        with raised_in(spec):
+            yield
+    finally:
+        sys.argv = arguments
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    """Import FILE, with its folder on the path, and return FUNC."""
+    path, function = split_spec(spec)
+    path = path.resolve()
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    with _USER_MODULES.current(path.parent), _as_a_script(spec):
+        free = path.stem.isidentifier() and path.stem not in sys.modules
+        name = path.stem if free else "_user_model"
+        module_spec = importlib.util.spec_from_file_location(name, path)
+        assert module_spec and module_spec.loader, "a .py file has a loader"
+        module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
+        module_spec.loader.exec_module(module)
+    if not callable(found := getattr(module, function, None)):
+        raise InputError(f"{path.name} defines no function {function!r}.")
+    return found  # type: ignore[no-any-return]
+
+
+def call_function(spec: str) -> Any:
+    function = load_function(spec)
+    with _as_a_script(spec):
+        return function()
+
+
+def load_pretrained(
+    spec: str, dtype: str = "float32", progress: Callable[[str], object] | None = None
+) -> Any:
+    """Any MODEL as a `Pretrained`. A model by name gets examples from the book's own data."""
+    import torch
+    from PIL import Image
+    from scipy.io import wavfile
+
+    from torchbook.recipes.deploy import pretrained_models
+
+    if not is_pretrained(spec):
+        return pretrained_models.Pretrained(*call_spec(spec))
+    with Image.open(DATA / "cat.png") as cat:
+        # Nearly square, as some processors scale the shorter side up to 800 pixels.
+        photos = [cat.crop((60, 0, 390, 300)), cat.crop((110, 30, 350, 270))]
+    recordings = [wavfile.read(DATA / f"speech_{name}.wav") for name in ("short", "long")]
+    sounds = [(samples / 2**15, rate) for rate, samples in recordings]
+    try:
+        options = {"dtype": getattr(torch, dtype), "progress": progress}
+        return pretrained_models.load_pretrained(spec, photos=photos, sounds=sounds, **options)
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(str(error)) from error
+
+
+def call_spec(spec: str) -> tuple[Any, list[Any]]:
+    """The model and its examples."""
+    import torch
+
+    if is_pretrained(spec):
+        pretrained = load_pretrained(spec)
+        return pretrained.model, pretrained.examples
+    match result := call_function(spec):
+        case [torch.nn.Module() as model, *examples] if examples and all(map(is_example, examples)):
+            return model, examples
+    function = split_spec(spec)[1]
+    raise InputError(
+        f"{function}() must return (model, example), where the example is a tensor, a tuple of "
+        f"arguments or a dict of keyword arguments; it returned a {type(result).__name__}."
+    )

@@ -1,0 +1,1 @@
+"""Running a page: its parameters, its kernel, and the result as HTML."""

@@ -1,0 +1,72 @@
+"""The worker's part of `torchbook compare`."""
+
+from pathlib import Path
+from typing import Any
+
+from torchbook.inputs.example_data import load_examples, stream_examples
+from torchbook.inputs.model_spec import is_model_spec, is_pretrained, load_pretrained
+from torchbook.worker.records import as_json
+from torchbook.worker.supervisor import Event, Job, Tell
+
+
+def _event(comparison: Any) -> Event:
+    report = as_json(comparison)
+    del report["layers"]
+    return {"report": report, "text": str(comparison)}
+
+
+def _file_of(spec: str) -> Path:
+    """A folder that `export` wrote stands for its model, or for its decoder."""
+    path = Path(spec).expanduser()
+    inside = (path / name for name in ("decoder_model_merged.onnx", "model.onnx"))
+    return next(filter(Path.is_file, inside), path)
+
+
+def _compare_decoding(job: Job, tell: Tell) -> Event | None:
+    """A file with a cache is held to a model by name over whole decoding loops."""
+    from torchbook.recipes.deploy.onnx_inspect import summarize
+    from torchbook.recipes.deploy.verified_generation import compare_generation
+
+    model, other = sorted(job["sides"], key=is_model_spec, reverse=True)
+    if not is_pretrained(model) or is_model_spec(other):
+        return None
+    file = _file_of(other)
+    names = [value.name for value in summarize(file).require_usable().inputs]
+    if not any(name.startswith("past_key_values.") for name in names):
+        return None
+    pretrained = load_pretrained(model, progress=lambda message: tell(None, message))
+    example = pretrained.examples[0]
+    if job["examples"]:
+        example = next(stream_examples(job["examples"], [], pretrained.preprocess))
+    tell(None, "comparing decoding loops")
+    path = file.parent if "encoder_hidden_states" in names else file
+    return _event(compare_generation(pretrained.model, example, path))
+
+
+def run(job: Job, tell: Tell) -> Event:
+    tell(None, "importing torch")
+    from torchbook.recipes.deploy.compare_models import compare_models, tensors_in
+    from torchbook.recipes.deploy.onnx_inspect import summarize
+
+    if decoded := _compare_decoding(job, tell):
+        return decoded
+    sides: list[Any] = []
+    examples: list[Any] = []
+    shapes: list[Any] = []
+    preprocess = None
+    for spec in job["sides"]:
+        tell(None, "" if is_pretrained(spec) else f"loading {spec}")
+        if is_model_spec(spec):
+            loaded = load_pretrained(spec, progress=lambda message: tell(None, message))
+            model, own, preprocess = loaded.model, loaded.examples, preprocess or loaded.preprocess
+            sides.append((model, own[0]))
+            examples = examples or own
+            shapes.append(tensors_in(own[0])[0].shape if tensors_in(own[0]) else ())
+        else:
+            sides.append(_file_of(spec))
+            inputs = summarize(sides[-1]).require_usable().inputs
+            shapes[:0] = [value.shape for value in inputs[:1] if value.shape]
+    if job["examples"]:
+        examples = load_examples(job["examples"], shapes, preprocess)
+    tell(None, "comparing")
+    return _event(compare_models(*sides, examples=examples))

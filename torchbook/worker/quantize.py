@@ -1,0 +1,60 @@
+"""The worker's part of `torchbook quantize`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torchbook.errors import UsageError
+from torchbook.inputs.example_data import stream_examples
+from torchbook.inputs.model_spec import (
+    is_model_spec,
+    load_function,
+    load_pretrained,
+)
+from torchbook.worker.records import staged_event
+from torchbook.worker.supervisor import Event, Job, Tell
+
+
+def _budget(job: Job) -> Any:
+    from torchbook.recipes.deploy.quantize import Agreement, Cosine, Metric
+
+    if job["metric"]:
+        return Metric(load_function(job["metric"]), job["max_drop"])
+    if job["min_agreement"] is not None:
+        return Agreement(job["min_agreement"])
+    return None if job["min_cosine"] is None else Cosine(job["min_cosine"])
+
+
+def run(job: Job, tell: Tell) -> Event:
+    tell(None, "importing torch")
+    from torchbook.recipes.deploy.onnx_inspect import summarize
+    from torchbook.recipes.deploy.pretrained_models import export_pretrained
+    from torchbook.recipes.deploy.quantize import Report, quantize, source_lines
+
+    spec, budget, scratch = job["model"], _budget(job), Path(job["scratch"])
+    source, locate, preprocess = Path(spec).expanduser(), None, None
+    notes = []
+    if is_model_spec(spec):
+        loaded = load_pretrained(spec, progress=lambda message: tell(None, message))
+        if loaded.generates and loaded.model.config.is_encoder_decoder:
+            raise UsageError(
+                "an encoder-decoder cannot be quantised whole; its encoder's file can."
+            )
+        preprocess, source = loaded.preprocess, scratch / "float.onnx"
+        next(stream_examples(job["examples"], [], preprocess))  # a wrong path should not wait
+        exported = export_pretrained(loaded, source, progress=lambda _, text: tell(None, text))
+        if exported.verdict == "refused":
+            return staged_event(Report("refused", findings=exported.findings), Path(job["folder"]))
+        notes = [f"The file checks that {condition}." for condition in exported.conditions]
+        locate = source_lines(loaded.model, loaded.examples[0])
+    shapes = [one.shape for one in summarize(source).require_usable().inputs[:1] if one.shape]
+    report = quantize(
+        source,
+        stream_examples(job["examples"], shapes, preprocess),
+        scratch / "staged" / job["name"],
+        budget=budget,
+        locate=locate,
+        progress=lambda message: tell(None, message),
+        **job["options"],
+    )
+    return staged_event(replace(report, notes=report.notes + notes), Path(job["folder"]))
