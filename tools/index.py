@@ -9,22 +9,43 @@ import nbformat
 from nbformat import NotebookNode
 from PIL import Image
 
-from torchbook.catalogue import CHAPTERS, Page, pages
+from torchbook.content.catalogue import CHAPTERS, Page, pages
+from torchbook.content.records import KEY, records_in
 from torchbook.errors import TorchbookError
 from torchbook.files import NOTEBOOKS, write_atomically
-from torchbook.records import records_in
+from torchbook.lab.stored import KERNEL_METADATA, PASTE_CELL, PASTE_SOURCE
+from torchbook.why.store import symptoms
 
-KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 _THUMBNAIL, _PIXELS_PER_POINT = (240, 100), 2
 _INTRODUCTION = """\
 # Torchbook
 
 Each page reproduces a real PyTorch or ONNX problem, explains it, fixes it and asserts the fix.
+Browse {chapters}, or find an error [by symptom](#By-symptom).
 
-- **Have an error?** Find it [by symptom](#By-symptom), or paste it: `torchbook why "MESSAGE"`.
-- **Read** a page as it is stored, or choose *Run > Run All Cells* to check its claims yourself.
-- **Run** it on your own sizes, model or image: `torchbook run TOPIC -p NAME VALUE --html`.
-- **Copy** its fix into your project: `torchbook copy RECIPE DEST`."""
+## Have an error?
+
+Paste the message, or the whole log, over the example below, and press Ctrl+Enter.
+It is looked up on this machine."""
+_USING_A_PAGE = """\
+## Using a page
+
+- **Read** it as it is stored, or choose *Run > Run All Cells* to check its claims yourself.
+- **Try your own** sizes, model or image in its first code cell. Your files may lie beside this
+  index. From a terminal, that is `torchbook run TOPIC -p NAME VALUE --html`.
+- **Copy** its fix into your project with `torchbook copy RECIPE DEST`."""
+_BY_SYMPTOM = """\
+## By symptom
+
+Here is one wording of each of {count} errors. Press Ctrl+F to look for a word of yours.
+[Pasting the error](#Have-an-error?) is surer, as that knows other wordings too."""
+
+
+def _prose(id: str, *lines: str) -> NotebookNode:
+    """Read-only, so that neither Lab's Find nor a double click turns it into raw Markdown."""
+    cell: NotebookNode = nbformat.v4.new_markdown_cell("\n".join(lines), id=id)
+    cell.metadata.editable = False
+    return cell
 
 
 def _address(page: Page) -> str:
@@ -53,44 +74,62 @@ def _thumbnail(png: bytes) -> str:
 
 
 def _chapter(chapter: str, group: list[Page]) -> NotebookNode:
-    about = CHAPTERS[chapter]
-    lines = [f"## {chapter.capitalize()}: {about[0].lower()}{about[1:]}", "", "| | |", "|:--|:--|"]
+    lines = [f"## {chapter.capitalize()}", "", f"{CHAPTERS[chapter]}.", ""]
     attachments = {}
     for page in group:
         digest, png, alt = _key_figure(page)
         attachments[f"{digest}.png"] = {"image/png": _thumbnail(png)}
-        size = f'width="{_THUMBNAIL[0]}" style="max-width:none"'
+        size = f'width="{_THUMBNAIL[0]}" height="{_THUMBNAIL[1]}"'
         picture = f'<img src="attachment:{digest}.png" alt="{html.escape(alt)}" {size}>'
         names = f"Topic `{page.topic}`"
         if page.recipes:
             names += ", recipe " + ", ".join(f"`{name}`" for name in page.recipes)
         text = f"**[{page.title}]({_address(page)})**<br>{page.summary}<br><small>{names}</small>"
-        lines.append(f"| {picture} | {text.replace('|', '&#124;')} |")
-    cell: NotebookNode = nbformat.v4.new_markdown_cell("\n".join(lines), id=chapter)
+        # Side by side where there is room, and one above the other on a phone.
+        box = '<div style="display:inline-block;vertical-align:middle;width:{}px;max-width:100%">'
+        lines += [f"<div>{box.format(260)}{picture}</div>{box.format(560)}", "", text, ""]
+        lines += ["</div></div>", ""]
+    cell = _prose(chapter, *lines)
     cell["attachments"] = attachments
     return cell
 
 
-def _by_symptom(book: list[Page]) -> NotebookNode:
+def _symptoms(chapter: str, group: list[Page]) -> NotebookNode:
+    """In HTML, because a Markdown table grows with its longest word, and off a phone's screen."""
+    not_math = {ord(sign): f"&#{ord(sign)};" for sign in "$\\"}
     rows = [
-        f"| ``{error['symptom']}`` | [{page.topic}]({_address(page)}) |"
-        for page in book
-        for error in page.errors
+        f"<tr><td><code>{html.escape(symptom, quote=False).translate(not_math)}</code></td>"
+        f'<td><a href="{_address(page)}">{page.topic}</a></td></tr>'
+        for page in group
+        for symptom in symptoms(page.topic)
     ]
-    lines = ["## By symptom", "", "| You see | Read |", "|:--|:--|", *rows]
-    cell: NotebookNode = nbformat.v4.new_markdown_cell("\n".join(lines), id="symptoms")
-    return cell
+    table = '<table style="width:100%;table-layout:fixed;overflow-wrap:break-word">'
+    header = '<tr><th style="text-align:left;width:70%">You see</th>'
+    header += '<th style="text-align:left">Read</th></tr>'
+    heading = f"### {CHAPTERS[chapter]}"
+    return _prose(f"symptoms-{chapter}", heading, "", table, header, *rows, "</table>")
 
 
 def build_index() -> NotebookNode:
     book = pages()
-    chapters = itertools.groupby(book, key=lambda page: page.chapter)
+    chapters = {name: list(group) for name, group in itertools.groupby(book, lambda p: p.chapter)}
+    *links, last = (f"[{name}](#{name.capitalize()})" for name in chapters)
+    count = sum(len(symptoms(page.topic)) for page in book)
     cells = [
-        nbformat.v4.new_markdown_cell(_INTRODUCTION, id="introduction"),
-        *(_chapter(chapter, list(group)) for chapter, group in chapters),
-        _by_symptom(book),
+        _prose("introduction", _INTRODUCTION.format(chapters=f"{', '.join(links)} and {last}")),
+        nbformat.v4.new_code_cell(PASTE_SOURCE, id=PASTE_CELL),
+        _prose("using", _USING_A_PAGE),
+        *itertools.starmap(_chapter, chapters.items()),
+        _prose("symptoms", _BY_SYMPTOM.format(count=count)),
+        *(
+            _symptoms(name, group)
+            for name, group in chapters.items()
+            if any(symptoms(page.topic) for page in group)
+        ),
     ]
-    index: NotebookNode = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": KERNEL})
+    index: NotebookNode = nbformat.v4.new_notebook(
+        cells=cells, metadata=KERNEL_METADATA | {KEY: {}}
+    )
     return index
 
 

@@ -7,9 +7,16 @@ import json
 import re
 from collections.abc import Iterator
 
-from torchbook.catalogue import Cell, Page, assigned_literals, helper_calls, source_of, tags_of
+from torchbook.content.catalogue import (
+    Cell,
+    Page,
+    assigned_literals,
+    helper_calls,
+    source_of,
+    tags_of,
+)
+from torchbook.content.records import KEY, records_in
 from torchbook.page.local_paths import without_local_paths
-from torchbook.records import KEY, records_in
 
 EXEMPT = "nbval-ignore-output"
 FIGURE = "# Figure"
@@ -73,8 +80,6 @@ def _cell_problems(cell: Cell, number: int, after_check: bool) -> Iterator[str]:
     yield from _output_problems(cell)
     tree = ast.parse(source)
     yield from _code_problems(tree)
-    if any(helper_calls(tree, "can_run")) and EXEMPT not in tags:
-        yield f"a gated cell needs the tag {EXEMPT}"
     is_figure = source.startswith(FIGURE)
     if "draw.show(" in source and not is_figure and "page.can_run(" not in source:
         yield f"drawing belongs in a cell of its own that starts with `{FIGURE}: ...`"

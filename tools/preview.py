@@ -6,9 +6,9 @@ import shutil
 import nbformat
 from playwright.sync_api import Browser, Playwright, sync_playwright
 
-from torchbook.catalogue import find_page
+from torchbook.content.catalogue import find_page
 from torchbook.files import NOTEBOOKS
-from torchbook.html_export import to_html
+from torchbook.running.html_export import to_html
 
 WIDTH, HEIGHT = 1100, 2000
 

@@ -19,14 +19,15 @@ import jupytext
 import nbformat
 from nbformat import NotebookNode
 
-from tools.index import KERNEL, write_index
-from tools.page_lint import EXEMPT, FIGURE, lint
-from torchbook.catalogue import Page, find_page, pages
+from tools.index import write_index
+from tools.page_lint import FIGURE, lint
+from torchbook.content.catalogue import Page, find_page, pages
+from torchbook.content.records import KEY
 from torchbook.errors import TorchbookError
-from torchbook.execution import execute
 from torchbook.files import NOTEBOOKS, write_atomically
+from torchbook.lab.stored import KERNEL, KERNEL_METADATA
 from torchbook.page.local_paths import without_local_paths
-from torchbook.records import KEY
+from torchbook.running.execution import execute
 
 
 def _scrubbed(value: Any) -> Any:
@@ -46,17 +47,12 @@ def _joined_streams(outputs: list[NotebookNode]) -> list[NotebookNode]:
 
 
 def _clean(notebook: NotebookNode) -> NotebookNode:
-    notebook.metadata = {
-        "kernelspec": KERNEL,
-        "language_info": {"name": "python", "pygments_lexer": "ipython3"},
-        KEY: notebook.metadata.get(KEY, {}),
-    }
+    notebook.metadata = KERNEL_METADATA | {KEY: notebook.metadata.get(KEY, {})}
     notebook.nbformat_minor = 5
     seen: Counter[str] = Counter()
     for cell in notebook.cells:
         tags = set(cell.metadata.get("tags", []))
         if cell.cell_type == "code":
-            tags |= {EXEMPT} if "page.can_run(" in cell.source else set()
             cell.outputs = [nbformat.from_dict(_scrubbed(o)) for o in _joined_streams(cell.outputs)]
         cell.metadata = {"tags": sorted(tags)} if tags else {}
         if cell.cell_type == "code" and cell.source.startswith(FIGURE):

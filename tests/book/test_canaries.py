@@ -11,7 +11,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 from support import ROOT, check_page_run, output_text, python
 from tools.page_lint import lint
 from tools.record import record
-from torchbook.catalogue import Page
+from torchbook.content.catalogue import Page
 
 PARAMETERS = """\
 size = 2  # a count
@@ -28,6 +28,15 @@ CLAIM = 'total = size + 1\nassert total > size, "adding one gives more"\nprint(t
 FIGURE = '# Figure: the total\ndraw.show(draw.grid([total]), alt="The total")'
 ERROR = 'with page.raises(ValueError, "invalid literal"):\n    int("x")'
 PATH = "print(page.output_folder() / 'result', page.__file__, round(1 / 3, 2))"
+REPORT = """\
+import os
+
+noise = f"{os.getpid()}e-12"
+print(f"largest error {noise}; against its bound, {noise} where {noise} is allowed.")
+print(f"(an error of {1 / 5}; {noise} is allowed)")
+for padding in range(0, 120, 4):  # the quoted message is wrapped at each of its words in turn
+    with page.raises(ValueError, "invalid literal"):
+        int(f"{'x ' * (padding // 2)}{noise} is allowed")"""
 # The stand-in GPU answers the gate's question and nothing else.
 GATES = """\
 import os
@@ -54,7 +63,8 @@ def recorded(path, *sources):
 
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
-    return recorded(tmp_path_factory.mktemp("ok") / "healthy.ipynb", CLAIM, FIGURE, ERROR, PATH)
+    path = tmp_path_factory.mktemp("ok") / "healthy.ipynb"
+    return recorded(path, CLAIM, FIGURE, ERROR, PATH, REPORT)
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +120,6 @@ LINT_FAULTS = {
     "raises tag": (lambda c: c[5].metadata.update(tags=["raises-exception"]), "only tags"),
     "skip comment": (append(3, "# NBVAL_SKIP"), "only tags"),
     "idle exemption": (lambda c: c[6].metadata.update(tags=["nbval-ignore-output"]), "asserts no"),
-    "untagged gate": (append(3, "page.can_run('it', 'gpu')"), "gated cell needs"),
     "error by hand": (rewrite(5, 'int("x")', "raise ValueError('invalid literal')"), "by hand"),
     "equals in a comment": (rewrite(1, "a count", "count = 2"), "one `=`"),
     "derived parameter": (append(1, "double = size * 2  # stale"), "literals"),
@@ -139,6 +148,7 @@ RUN_FAULTS = {
     "linted": (append(3, "!exit 3"), "fails the page lint"),
     "changed_figure": (rewrite(4, "[total]", "[total], tint=3"), "outputs differ"),
     "changed_number": (rewrite(6, "1 / 3", "1 / 4"), "outputs differ"),
+    "changed_error": (rewrite(7, "1 / 5", "1 / 4"), "outputs differ"),
     "stopped_raising": (rewrite(5, '"x"', '"1"'), "nothing was raised"),
     "other_message": (rewrite(5, 'int("x")', 'float("x")'), "could not convert"),
     "other_type": (rewrite(5, "ValueError", "KeyError"), "expected KeyError"),
@@ -148,7 +158,7 @@ RUN_FAULTS = {
 def test_pytest_fails_each_faulty_page_and_keeps_a_page_in_one_kernel(healthy, tmp_path):
     """`--dist load` would deal out cells one by one, and the healthy page would fail.
 
-    That page prints a new temporary path on each run, which the comparison must look past.
+    That page prints a new path and new rounding on each run, which the comparison must look past.
     """
     (pages := tmp_path / "pages").mkdir()
     planted(healthy, pages / "healthy.ipynb", lambda cells: None)
@@ -215,6 +225,11 @@ def test_a_flag_turns_a_skip_into_a_failure(flag, required, excused, gated, tmp_
     assert f"requires it: needs {required}" in failures["gated"]
     assert summary.count(f"\nNot run, and this run requires it: needs {required}") == 2
     assert f"requires it: needs {excused}" not in summary
+
+
+def test_a_gated_cell_is_compared_where_its_gate_goes_the_same_way(gated, tmp_path):
+    changed = planted(gated, tmp_path / "gated.ipynb", append(4, "print('something new')"))
+    assert "Unexpected output" in run_checks(changed, tmp_path)[0]["gated"]
 
 
 @pytest.mark.parametrize("gpu", ["healthy", "broken"])

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from support import python, torchbook
+from torchbook.content.recipe_bundle import files_testing, recipes
 from torchbook.files import RECIPE_TESTS
-from torchbook.recipe_bundle import files_testing, recipes
 
 
 def test_every_recipe_test_goes_with_a_copy():

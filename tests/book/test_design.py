@@ -1,13 +1,15 @@
 """Imports run one way, and recipes follow one convention."""
 
 import ast
+import importlib
+import re
 import sys
 
 import pytest
 
 from support import ROOT
-from torchbook.catalogue import pages, source_of
-from torchbook.recipe_bundle import dependencies, files_testing, recipes, source_files
+from torchbook.content.catalogue import pages, source_of
+from torchbook.content.recipe_bundle import dependencies, files_testing, recipes, source_files
 
 WELL_KNOWN = {"torch", "onnx", "numpy", "scipy", "timm", "tensorboard", "datasets", "utils", "test"}
 LATE = {"torch", "torchvision", "onnx", "onnxruntime"}
@@ -44,6 +46,85 @@ def prints(tree):
     return [call.lineno for call in calls if ast.unparse(call.func) == "print"]
 
 
+def raised(function, helpers, seen=()):
+    """The errors that `function` raises by name, itself or through its module's private helpers."""
+    handled = {
+        id(inner)
+        for node in ast.walk(function)
+        if isinstance(node, ast.Try) and node.handlers
+        for statement in node.body
+        for inner in ast.walk(statement)
+    }
+    if seen:  # a closure that a helper returns raises to whoever calls it
+        closures = [node for node in function.body if isinstance(node, ast.FunctionDef)]
+        handled |= {id(inner) for node in closures for inner in ast.walk(node)}
+    for node in (node for node in ast.walk(function) if id(node) not in handled):
+        if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
+            if (name := ast.unparse(node.exc.func))[0].isupper():
+                yield name
+        elif isinstance(node, ast.Name) and node.id in helpers and node.id not in seen:
+            yield from raised(helpers[node.id], helpers, (*seen, node.id))
+
+
+def docstring_gaps(tree, public):
+    """What a user of the module's `public` names would have to read the code for."""
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
+    helpers = {node.name: node for node in functions if node.name.startswith("_")}
+
+    def unnamed(name, function, text, with_parameters):
+        given = [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]
+        for word in dict.fromkeys([*given * with_parameters, *raised(function, helpers)]):
+            if word != "self" and not re.search(rf"\b{word}\b", text, re.IGNORECASE):
+                yield f"{name} does not mention {word}"
+
+    for node in tree.body:
+        if not isinstance(node, ast.FunctionDef | ast.ClassDef) or node.name not in public:
+            continue
+        if not (text := ast.get_docstring(node) or ""):
+            yield f"{node.name} has no docstring"
+        if isinstance(node, ast.FunctionDef):
+            yield from unnamed(node.name, node, text, True)
+            continue
+        for method in (one for one in node.body if isinstance(one, ast.FunctionDef)):
+            name, own = f"{node.name}.{method.name}", ast.get_docstring(method) or ""
+            if method.name in ("__init__", "__post_init__", "__call__", "forward"):
+                yield from unnamed(name, method, f"{text} {own}", True)
+            elif not method.name.startswith("_"):
+                if not own:
+                    yield f"{name} has no docstring"
+                yield from unnamed(name, method, f"{text} {own}", False)
+
+
+def test_gaps_in_docstrings_are_seen():
+    source = """
+def _check(x): raise TypeError("no")
+def bare(): ...
+def thin(x, *, scale):
+    "Of `x`."
+    _check(x)
+def whole(x):
+    "Raises TypeError for a bad `x`."
+    _check(x)
+class Box:
+    "A box."
+    def __init__(self, size): ...
+    def open(self): ...
+"""
+    assert list(docstring_gaps(ast.parse(source), ["bare", "thin", "whole", "Box"])) == [
+        "bare has no docstring",
+        "thin does not mention scale",
+        "thin does not mention TypeError",
+        "Box.__init__ does not mention size",
+        "Box.open has no docstring",
+    ]
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_a_public_name_says_what_it_takes_and_what_it_refuses(name):
+    public = public_names(recipe := recipes()[name])
+    assert [gap for tree in modules(recipe).values() for gap in docstring_gaps(tree, public)] == []
+
+
 def test_the_helpers_see_what_they_should():
     tree = ast.parse("import a.b\ndef f():\n from c import d\n print()")
     assert list(imports(tree)) == ["a.b", "c.d"]
@@ -73,13 +154,26 @@ def test_a_recipe_follows_the_convention(name):
             assert not isinstance(node, ast.Raise) or "Exception(" not in ast.unparse(node)[:16]
         for node in tree.body:
             if isinstance(node, ast.FunctionDef) and node.name in public:
-                assert ast.get_docstring(node), f"{node.name} has no docstring"
                 assert len(node.args.defaults) <= 1, f"{node.name} should take options by keyword"
 
 
+@pytest.mark.parametrize("name", recipes())
+def test_a_recipe_imports_only_the_public_names_of_another(name):
+    recipe = recipes()[name]
+    for file, tree in modules(recipe).items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                target = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                if not target.is_relative_to(recipe):
+                    assert target.name in recipes(), f"{file} reaches into {node.module}"
+                    public = public_names(recipes()[target.name])
+                    assert {alias.name for alias in node.names} <= set(public), file
+
+
 def test_the_doctor_needs_only_the_standard_library():
-    (tree,) = modules(recipes()["doctor"]).values()
-    assert packages(imports(tree, at_module_level=True)) <= sys.stdlib_module_names
+    for file, tree in modules(recipes()["doctor"]).items():
+        assert packages(imports(tree, at_module_level=True)) <= sys.stdlib_module_names, file
+        ast.parse(file.read_bytes(), feature_version=(3, 8))
 
 
 def test_the_book_imports_no_recipe_and_no_torch_until_it_must():
@@ -97,3 +191,16 @@ def test_a_page_imports_only_page_helpers_data_and_recipes():
         names = [n for cell in page.cells("code") for n in imports(ast.parse(source_of(cell)))]
         ours = [name for name in names if packages([name]) & {"torchbook", "tools", "recipes"}]
         assert [name for name in ours if not name.startswith(allowed)] == [], page.topic
+
+
+@pytest.mark.parametrize(
+    "moved",
+    [
+        *(f"content.{m}" for m in ["catalogue", "recipe_bundle", "records", "search", "stamps"]),
+        *(f"running.{m}" for m in ["execution", "html_export", "run_parameters"]),
+        "inputs.model_spec",
+    ],
+)
+def test_a_released_path_gives_the_very_module_that_moved(moved):
+    old = f"torchbook.{moved.partition('.')[2]}"
+    assert importlib.import_module(old) is importlib.import_module(f"torchbook.{moved}")

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, lab_server, python
-from torchbook.catalogue import pages
-from torchbook.recipe_bundle import bundle, recipes
+from torchbook.content.catalogue import pages
+from torchbook.content.recipe_bundle import bundle, recipes
 
 pytestmark = pytest.mark.program("git")
 
@@ -51,6 +51,7 @@ def test_the_wheel_has_one_top_level_package_and_all_of_the_content(wheel):
     wanted = {f"torchbook/{o.replace('tests/recipes', 'recipe_tests')}" for o in origins}
     wanted |= {f"torchbook/notebooks/{page.chapter}/{page.topic}.ipynb" for page in pages()}
     wanted |= {path.relative_to(ROOT).as_posix() for path in ROOT.glob("torchbook/**/*.py")}
+    wanted |= {f"torchbook/{path.relative_to(ROOT)}" for path in ROOT.glob("causes/*/*.toml")}
     assert wanted <= names
 
 
@@ -76,6 +77,7 @@ def test_lab_run_and_copy_work(source, wheel, repository, tmp_path):
     assert json.loads(run(command, "list", "--json", cwd=project)) == [
         p.describe() for p in pages()
     ]
+    assert "target-out-of-range" in run(command, "why", "Target 3 is out of bounds", cwd=project)
     run(command, "run", "pixel_unshuffle", "-p", "factor", "3", "--html", cwd=project)
     assert "for 45 channels" in (project / "pixel_unshuffle.out.html").read_text("utf-8")
     run(command, "copy", "masked_select", "lib", "--with-tests", cwd=project)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from support import ROOT
-from torchbook.catalogue import pages, source_of
 from torchbook.cli import _parser
+from torchbook.content.catalogue import pages, source_of
 
 DOCUMENTS = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 README = (ROOT / "README.md").read_text("utf-8")
@@ -18,23 +18,32 @@ SHELL = "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL)).splitlines()
 MADE = {
     "run": {"pixel_unshuffle.out.ipynb", "pixel_unshuffle.out.html"},
     "copy": {"my_project"},
-    "export": {"net.onnx"},
 }
+
+
+def shell(line, folder):
+    env = os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath])}
+    return subprocess.run(
+        line, shell=True, cwd=folder, env=env, capture_output=True, text=True, timeout=600
+    )
 
 
 @pytest.mark.parametrize(
     "line", [line for line in SHELL if line.startswith("torchbook ")], ids=lambda x: x.split()[1]
 )
 def test_an_example_of_the_readme(line, tmp_path):
-    (model,) = re.findall(r"```python\n(# net\.py\n.*?)```", README, re.DOTALL)
-    (tmp_path / "net.py").write_text(model)
-    env = os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath])}
-    result = subprocess.run(
-        line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600
-    )
+    result = shell(line, tmp_path)
     assert result.returncode == 0 and result.stdout, result.stdout + result.stderr
-    made = {path.name for path in tmp_path.iterdir()} - {"net.py", "__pycache__"}
-    assert made == MADE.get(line.split()[1], set())
+    assert {path.name for path in tmp_path.iterdir()} == MADE.get(line.split()[1], set())
+
+
+def test_the_readme_shows_what_export_really_says(tmp_path):
+    (model,) = re.findall(r"```python\n(# net\.py\n.*?)```", README, re.DOTALL)
+    ((line, shown),) = re.findall(r"```console\n\$ (.*?)\n(.*?)```", README, re.DOTALL)
+    (tmp_path / "net.py").write_text(model)
+    result = shell(line, tmp_path)
+    assert (result.returncode, result.stdout.replace(f"{tmp_path}/", "")) == (1, shown)
+    assert not (tmp_path / "net.onnx").exists()
 
 
 def test_the_manual_names_only_real_targets_and_every_command():

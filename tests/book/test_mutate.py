@@ -6,8 +6,8 @@ import pytest
 
 from tools.mutate import faults
 from tools.mutate.trial import Trial
+from torchbook.content.recipe_bundle import recipes
 from torchbook.errors import TorchbookError
-from torchbook.recipe_bundle import recipes
 
 SOURCE = """
 def pick(x, mask, n):

@@ -10,9 +10,10 @@ import yaml
 
 from support import ROOT, python
 from tools.index import build_index
-from torchbook.catalogue import pages
+from torchbook.content.catalogue import pages
+from torchbook.content.recipe_bundle import recipes
+from torchbook.content.records import records_of
 from torchbook.files import DATA, NOTEBOOKS
-from torchbook.recipe_bundle import recipes
 
 
 def test_the_index_is_current():
@@ -28,6 +29,12 @@ def test_pages_are_valid_uniquely_named_and_all_in_the_catalogue():
     assert len({page.topic for page in pages()}) == len(pages())
     for page in pages():
         nbformat.validate(nbformat.read(page.path, 4))
+
+
+def test_pages_were_recorded_with_all_but_a_gpu():
+    """Outputs are compared only up to the first gate that goes another way than it did then."""
+    lacked = {gate["need"] for page in pages() for gate in records_of(page.notebook, "not_run")}
+    assert {need.partition(":")[0] for need in lacked} <= {"gpu"}
 
 
 def test_pages_offer_exactly_the_recipes_that_exist():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from support import check_page_run
-from torchbook.catalogue import pages
+from torchbook.content.catalogue import find_page, pages
+from torchbook.page.gate import lack
 
 
 @pytest.mark.parametrize("topic", [page.topic for page in pages()])
@@ -16,5 +17,7 @@ def test_has_a_papermill_trial(topic):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("topic", [page.topic for page in pages() if "device" in page.defaults])
 def test_claims_hold_on_cuda(topic, tmp_path):
+    if "gpu:onnxruntime" in find_page(topic).needs and (why := lack("gpu:onnxruntime")):
+        pytest.skip(why)
     notebook = check_page_run(topic, {"device": "cuda"}, tmp_path)
     assert notebook["metadata"]["papermill"]["parameters"] == {"device": "cuda"}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tools.mutate.faults import choose
 from tools.mutate.trial import Trial
+from torchbook.content.recipe_bundle import find_recipe, recipes
 from torchbook.errors import TorchbookError
-from torchbook.recipe_bundle import find_recipe, recipes
 
 
 def _try_recipe(trial: Trial, recipe: Path, count: int, seed: int) -> Counter[str]:

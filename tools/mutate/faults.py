@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchbook.content.recipe_bundle import source_files
 from torchbook.files import RECIPES
-from torchbook.recipe_bundle import source_files
 
 _AXIS_TAKERS = {
     *("sum", "mean", "amax", "argmax", "cumsum", "softmax", "log_softmax", "logsumexp", "flip"),

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tools.mutate.faults import Fault
-from torchbook.catalogue import pages
+from torchbook.content.catalogue import pages
+from torchbook.content.recipe_bundle import files_testing
 from torchbook.errors import TorchbookError
-from torchbook.files import DATA, NOTEBOOKS, PACKAGE, RECIPE_TESTS, RECIPES
-from torchbook.recipe_bundle import files_testing
+from torchbook.files import CAUSES, DATA, NOTEBOOKS, PACKAGE, RECIPE_TESTS, RECIPES
 
 TIME_LIMIT = 400
 
@@ -42,7 +42,7 @@ class Trial:
     def __init__(self, folder: Path) -> None:
         self.folder, self.book = folder, folder / "torchbook"
         parts = {"": PACKAGE, "recipes": RECIPES, "notebooks": NOTEBOOKS, "data": DATA}
-        for name, source in (parts | {"recipe_tests": RECIPE_TESTS}).items():
+        for name, source in (parts | {"causes": CAUSES, "recipe_tests": RECIPE_TESTS}).items():
             shutil.copytree(source, self.book / name, ignore=shutil.ignore_patterns("__pycache__"))
         self._server = self._start("-P", str(Path(__file__).with_name("pytest_server.py")))
 

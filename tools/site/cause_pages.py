@@ -1,0 +1,73 @@
+"""One address for each cause, titled with its message, and the list of them all."""
+
+from collections.abc import Iterator
+
+from tools.site.document import Document, blocks, bullets, fenced, literal
+from tools.site.why_tables import constants
+from torchbook.content.catalogue import Page
+from torchbook.why import layout
+from torchbook.why.answers import in_general
+from torchbook.why.store import Cause, causes
+
+
+def _title(cause: Cause) -> str:
+    """A finding of the book's own commands has no message, and is reported by its id."""
+    return literal(cause.symptom or cause.id)
+
+
+def _causes_of(page: Page) -> list[Cause]:
+    return [cause for cause in causes().values() if cause.topic == page.topic]
+
+
+def links_to_causes(page: Page) -> str:
+    return bullets(f"[{_title(one)}](../causes/{one.id}.html)" for one in _causes_of(page))
+
+
+def _program(heading: str, diff: str, program: str, mark: str) -> str:
+    """One side of the diff, with the lines that differ marked."""
+    lines = [line for line in diff.splitlines() if line[:1] in ("", " ", mark)]
+    changed = ",".join(str(n) for n, line in enumerate(lines, 1) if line.startswith(mark))
+    options = [f":class: {heading}", *[f":emphasize-lines: {changed}"] * bool(changed)]
+    code = fenced("{code-block} python", "\n".join([*options, "", program]))
+    return blocks(f"## The {heading} program", code)
+
+
+def _cause(cause: Cause, page: Page) -> Document:
+    answer = in_general(cause)
+    situations = [
+        (f"**{literal(one.when)}** " if one.when else "") + literal(one.fix)
+        for one in cause.situations
+    ]
+    evidence = constants(layout)["EVIDENCE"][cause.evidence]
+    report = f" [See where it comes from](<{cause.source}>)." if cause.source else ""
+    source = blocks(
+        f"# {_title(cause)}",
+        literal(answer.cause),
+        "## The fix",
+        bullets(situations) if len(situations) > 1 else situations[0],
+        _program("broken", cause.program, cause.broken, "-") if cause.broken else "",
+        _program("fixed", cause.program, cause.fixed, "+") if cause.fixed else "",
+        "## Read more",
+        bullets(
+            [
+                f"The page on this subject is [{page.title}](../{page.chapter}/{page.topic}.html).",
+                f"This cause, `{cause.id}`, is {evidence}.{report}",
+                "If your message differs, [paste it](../search.html) for an answer that fits it.",
+            ]
+        ),
+    )
+    fields = [(3, cause.symptom), (3, cause.id), (1, answer.cause)]
+    return Document(
+        f"causes/{cause.id}", source, answer.cause, "cause", fields=fields, in_side_bar=False
+    )
+
+
+def cause_documents(book: list[Page]) -> Iterator[Document]:
+    yield from (_cause(cause, page) for page in book for cause in _causes_of(page))
+    summary = "Each error that the book knows has a page, with its cause and its fix."
+    source = blocks(
+        "# Errors",
+        f"{summary} The quickest way to yours is to [paste it](../search.html).",
+        *(blocks(f"## {page.title}", links_to_causes(page)) for page in book if _causes_of(page)),
+    )
+    yield Document("causes/index", source, summary)
