@@ -74,7 +74,7 @@ def test_a_warning_of_sphinx_leaves_the_last_site_in_place(folder):
     assert held(folder) == before
 
 
-@pytest.mark.parametrize("pattern", [r"(a)?(?(1)b|c)", r"(?a)\w"])
+@pytest.mark.parametrize("pattern", [r"(a)?(?(1)b|c)", r"(?a)\w", r"(a)?\1", r"(?i)(a)\1"])
 def test_a_pattern_that_a_browser_would_read_otherwise_is_named(pattern):
     with pytest.raises(ValueError, match=re.escape(repr(pattern))):
         to_javascript(pattern)

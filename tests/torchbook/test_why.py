@@ -84,14 +84,50 @@ def test_each_symptom_finds_its_cause():
     assert misses((one.id, one.symptom) for one in causes().values() if one.symptom) == []
 
 
+def misread(text, rng):
+    slips = {"l": "1", "i": "l", "o": "0", "m": "rn", "e": "c"}
+    return "".join(slips.get(c, "") if rng.random() < 0.03 else c for c in text)
+
+
 def test_letters_lost_in_a_screenshot():
-    rng, slips = random.Random(0), {"l": "1", "i": "l", "o": "0", "m": "rn", "e": "c"}
-    cases = [
-        (want, "".join(slips.get(c, "") if rng.random() < 0.03 else c for c in text))
-        for want, text in ONE_LINERS
-        if want
-    ]
+    rng = random.Random(0)
+    cases = [(want, misread(text, rng)) for want, text in ONE_LINERS if want]
     assert len(misses(cases)) <= 0.1 * len(cases), misses(cases)
+
+
+TYPE_NAMES = {
+    "cpu": ["torch.{}Tensor", "CPU{}Type"],
+    "cuda": ["torch.cuda.{}Tensor", "CUDA{}Type"],
+    "mps": ["MPS{}Type"],
+    "xpu": ["XPU{}Type", "torch.xpu.{}Tensor"],
+    "npu": ["torch.npu.{}Tensor"],
+    "directml": ["privateuseone{}Type"],
+}
+
+
+@pytest.mark.parametrize(
+    "wording",
+    [
+        "RuntimeError: Input type ({}) and weight type ({}) should be the same",
+        "RuntimeError: Input type ({}) and bias type ({}) should be the same",
+        "RuntimeError: Expected object of type {} but found type {} for argument #2 'other'",
+        "RuntimeError: expected type {} but got {}",
+    ],
+)
+def test_two_type_names_are_blamed_only_for_what_differs_between_them(wording):
+    rng = random.Random(wording)
+    for _ in range(40):
+        devices = rng.choice([rng.sample(list(TYPE_NAMES), 2), [rng.choice(list(TYPE_NAMES))] * 2])
+        dtypes = rng.choices(["Float", "Half", "BFloat16", "Double", "Byte"], k=2)
+        pairs = {"device-mismatch": devices, "dtype-mismatch": dtypes}
+        true = {cause for cause, (one, other) in pairs.items() if one != other}
+        if not true:
+            continue
+        names = [rng.choice(TYPE_NAMES[d]).format(t) for d, t in zip(devices, dtypes, strict=True)]
+        text = wording.format(*names)
+        assert {first_id(text), first_id(text.lower())} <= true, text
+        for damaged in (misread(text, rng), text[: rng.randint(30, len(text))]):
+            assert first_id(damaged) in {*true, None}, damaged
 
 
 @pytest.mark.parametrize(

@@ -54,8 +54,11 @@ def _set(items: Items, flags: int) -> str:
 
 
 class _Writer:
-    def __init__(self, pattern: re.Pattern[str]) -> None:
-        self.names = {number: name for name, number in pattern.groupindex.items()}
+    def __init__(self, pattern: re.Pattern[str], tree: Items) -> None:
+        self.names = {number: f"_{number}" for number in range(1, pattern.groups + 1)}
+        self.names |= {number: name for name, number in pattern.groupindex.items()}
+        # JavaScript reads a reference to a skipped group as empty, where Python fails.
+        self.never_skipped = {value[0] for kind, value in tree if kind.name == "SUBPATTERN"}
         self.possessives = 0
 
     def sequence(self, items: Items, flags: int) -> str:
@@ -76,8 +79,10 @@ class _Writer:
             case "BRANCH", (_, choices):
                 return f"(?:{'|'.join(self.sequence(one, flags) for one in choices)})"
             case "SUBPATTERN", (number, added, removed, inside):
-                opening = f"?<{self.names.get(number, f'_{number}')}>" if number else "?:"
+                opening = f"?<{self.names[number]}>" if number else "?:"
                 return f"({opening}{self.sequence(inside, (flags | added) & ~removed)})"
+            case "GROUPREF", _ if value in self.never_skipped and not flags & re.IGNORECASE:
+                return f"\\k<{self.names[value]}>"
             case "ASSERT" | "ASSERT_NOT", (direction, inside):
                 opening = "<" * (direction < 0) + ("=" if kind.name == "ASSERT" else "!")
                 return f"(?{opening}{self.sequence(inside, flags)})"
@@ -97,6 +102,6 @@ def to_javascript(pattern: str | re.Pattern[str], flags: int = 0) -> str:
         if compiled.flags & re.ASCII:
             raise NotImplementedError("the flag ASCII")
         tree = _parser.parse(compiled.pattern, compiled.flags)
-        return _Writer(compiled).sequence(tree, compiled.flags)
+        return _Writer(compiled, tree).sequence(tree, compiled.flags)
     except NotImplementedError as error:
         raise ValueError(f"the site cannot run {compiled.pattern!r}: it uses {error}") from None

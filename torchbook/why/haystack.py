@@ -27,7 +27,7 @@ class Phrase(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, alone: bool = True) -> "Phrase":
-        """A short phrase is forgiven a mistake only where other parts back it up."""
+        """A short phrase is forgiven a mistake only where another part or a spelling backs it."""
         squeezed = squeeze(text)
         letters = without_digits(squeezed)
         if text.startswith("`"):

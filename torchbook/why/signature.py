@@ -16,6 +16,8 @@ _TEMPLATE = tuple(Phrase.parse(word).letters for word in ("format", "join"))
 """What follows a message in source code, as in "Missing key(s): {}".format(keys)."""
 _LAST_NAME, _WHOLE_NAME = re.compile(r" '([\w.]+)'`$"), r"(?im)(?<![a-z_]){}(?:[^\w\s.]|\s*$)"
 """By letters alone, "no attribute 'to'" would also be found in "no attribute 'tolist'"."""
+_LINE_BREAK = re.compile(r"[ │]{0,4}\n[ │]{0,12}")
+"""With the walls of a box around the message, and the space that a line's prefix leaves."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Signature:
         spellings += tuple(map(_WHOLE_NAME.format, _LAST_NAME.findall(main)))
         conditions = [one for one in conditions if not one.startswith("re: ")]
         signature = cls(
-            tuple(Phrase.parse(part, alone=len(parts) == 1) for part in parts),
+            tuple(Phrase.parse(part, alone=len(parts) + len(spellings) == 1) for part in parts),
             tuple(Phrase.parse(one) for one in conditions if not one.startswith("not: ")),
             tuple(Phrase.parse(one[5:]) for one in conditions if one.startswith("not: ")),
             spellings,
@@ -73,7 +75,7 @@ class Signature:
                     yield span
 
     def is_spelt_in(self, message: str) -> bool:
-        readings = (message, message.replace("\n", ""))
+        readings = (message, message.replace("\n", ""), _LINE_BREAK.sub("", message))
         return all(any(re.search(one, text) for text in readings) for one in self.spellings)
 
     def _in_context(self, span: Span, paste: Haystack) -> bool:

@@ -2,7 +2,7 @@
 import { withoutDigits } from "./paste.js";
 import { find, sum, tables } from "./python.js";
 
-const { GAP, NEAR, CONTEXT, SHORTEST_CUT, SHORTEST_REST, ERROR, OPENING, TEMPLATE } =
+const { GAP, NEAR, CONTEXT, SHORTEST_CUT, SHORTEST_REST, ERROR, OPENING, TEMPLATE, LINE_BREAK } =
   tables.signature;
 
 function following(chain, part, paste) {
@@ -67,6 +67,6 @@ export function cutOff(signature, paste) {
 }
 
 export function isSpeltIn({ spellings }, message) {
-  const readings = [message, message.replaceAll("\n", "")];
+  const readings = [message, message.replaceAll("\n", ""), LINE_BREAK.replace(message, "")];
   return spellings.every((spelling) => readings.some((text) => spelling.search(text)));
 }
