@@ -159,7 +159,10 @@ def slowest_nodes(
     """(node, operator, share of the time), slowest first, after the runtime's own fusions.
 
     `file` is profiled on one thread, for so many `runs` on `feed`, which has the inputs by name.
+    Raises ValueError for fewer than one run.
     """
+    if runs < 1:
+        raise ValueError(f"a profile needs at least 1 run, not {runs}")
     with tempfile.TemporaryDirectory() as folder:
         options = import_runtime().SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))

@@ -89,7 +89,13 @@ def test_the_profile_names_every_node_the_slowest_first(file):
     assert found[0][2] >= found[1][2] and found[0][2] + found[1][2] == pytest.approx(1)
 
 
+def test_one_run_is_enough_for_a_profile(file):
+    assert len(slowest_nodes(file, FEED, runs=1)) == 2
+
+
 def test_bad_arguments_are_named(file):
+    with pytest.raises(ValueError, match="at least 1 run"):
+        slowest_nodes(file, FEED, runs=0)
     with pytest.raises(ValueError, match="at least 1 thread"):
         open_session(file, Settings(0))
     with pytest.raises(ValueError, match="at least 2 rounds"):

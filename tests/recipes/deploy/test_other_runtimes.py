@@ -216,6 +216,14 @@ def test_each_documented_limit_from_both_sides(file, node, allowed, rejected, pr
     assert problem in finding.problem
 
 
+def test_a_constant_in_external_data_is_not_read(file, tmp_path):
+    model = onnx.load(file(one_node("y = QuantizeLinear(x, s, far)"), opset=24))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(2048, np.int8), "far"))
+    onnx.save(model, tmp_path / "split.onnx", save_as_external_data=True, location="weights")
+    (tmp_path / "weights").unlink()
+    assert tensorrt_findings(tmp_path / "split.onnx") == []
+
+
 def test_findings_in_subgraphs_functions_and_the_interface(file):
     graph = """(float[2, 2] x, bool c, int16 odd) => (float y) {
         y = If(c) <then_branch = a () => (float t) { t = Det(x) },

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 
 from torchbook.recipes.deploy.compare_models import OnnxFile
 from torchbook.recipes.deploy.verified_generation import compare_generation, verified_generation
+from torchbook.recipes.deploy.verified_generation.decoding import greedy_run
 
 transformers = pytest.importorskip("transformers")
 TOKENS = torch.randint(3, 97, (2, 7), generator=torch.Generator().manual_seed(0))
@@ -136,3 +137,14 @@ def test_an_encoder_decoder_becomes_two_files_with_each_weight_once(tmp_path):
 def test_a_model_that_does_not_generate_is_refused(tmp_path):
     with pytest.raises(ValueError, match="Linear is no transformers model that generates"):
         verified_generation(torch.nn.Linear(1, 1), EXAMPLE, tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(("prompt", "steps"), [(7, 20), (85, 11)])
+def test_the_loop_decodes_twenty_tokens_or_up_to_the_limit(prompt, steps):
+    tokens = torch.randint(3, 97, (2, prompt), generator=torch.Generator().manual_seed(1))
+    example = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    model = mistral()
+    run = greedy_run(model, example)
+    assert run.tokens.shape[1] == prompt + steps
+    wanted = model.generate(**example, max_new_tokens=steps, do_sample=False, eos_token_id=None)
+    assert torch.equal(run.tokens[0], wanted[0])

@@ -176,3 +176,15 @@ def test_windows_is_pointed_to_wsl(monkeypatch):
     monkeypatch.setattr(building, "os", SimpleNamespace(name="nt", environ={}))
     with pytest.raises(LibtorchError, match="WSL"):
         build()
+
+
+@pytest.mark.parametrize("place", ["prefix", "base_prefix"])
+def test_headers_are_found_where_conda_moves_them(tmp_path, monkeypatch, place):
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "torch/__init__.py"))
+    for name in ("prefix", "base_prefix"):
+        monkeypatch.setattr(sys, name, str(tmp_path / name))
+    with pytest.raises(LibtorchError, match="no C"):
+        building.torch_flags()
+    (tmp_path / place / "include/torch").mkdir(parents=True)
+    (tmp_path / place / "include/torch/script.h").touch()
+    assert f"-I{tmp_path / place / 'include'}" in building.torch_flags()
