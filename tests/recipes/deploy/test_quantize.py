@@ -16,6 +16,7 @@ from torchbook.recipes.deploy.quantize import (
     Cosine,
     Metric,
     methods,
+    pipeline,
     quantize,
     search,
     source_lines,
@@ -159,7 +160,13 @@ def test_the_verdict_rests_on_samples_that_the_search_never_saw(healthy, tmp_pat
     assert report.score < -0.9 and not report.notes
 
 
-def test_a_loser_is_judged_once_and_the_time_limit_is_named(healthy, tmp_path, clock, monkeypatch):
+@pytest.mark.parametrize(
+    ("cpu_saturates", "method"), [(False, "dynamic int8"), (True, "dynamic int8, reduced range")]
+)
+def test_a_loser_is_judged_once_and_the_time_limit_is_named(
+    healthy, tmp_path, clock, monkeypatch, cpu_saturates, method
+):
+    monkeypatch.setattr(pipeline, "saturates", lambda _: cpu_saturates)
     clock(MatMulInteger=2)
     stage = [""]
 
@@ -168,7 +175,7 @@ def test_a_loser_is_judged_once_and_the_time_limit_is_named(healthy, tmp_path, c
 
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=now))
     report = quantize(healthy, loader(), tmp_path / "q.onnx", **lucky_search(healthy, stage))
-    assert report.findings[0].cause.count("dynamic int8 scores") == 1
+    assert report.findings[0].cause.count(f"{method} scores") == 1
     assert (report.verdict, report.notes) == ("refused", ["The time limit ended the search early."])
 
 
