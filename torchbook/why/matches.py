@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from torchbook.why.haystack import Haystack, Span
@@ -82,7 +82,13 @@ def _holds(match: Match, signature: Signature, haystack: Haystack, paste: Paste)
     if not signature.spellings:
         return True
     first, last = paste.line_at(max(start - _SPELT, 0))[0], paste.line_at(end + _SPELT)[1]
-    return signature.is_spelt_in(plain(paste.text[first:last]))
+    return _is_spelt_in(signature, paste.text[first:last])
+
+
+@lru_cache(maxsize=1)
+def _is_spelt_in(signature: Signature, lines: str) -> bool:
+    """In a log without line breaks, one match after another asks about the same long line."""
+    return signature.is_spelt_in(plain(lines))
 
 
 def _candidates(paste: Paste) -> Iterator[Match]:

@@ -75,7 +75,7 @@ class Signature:
                     yield span
 
     def is_spelt_in(self, message: str) -> bool:
-        readings = (message, message.replace("\n", ""), _LINE_BREAK.sub("", message))
+        readings = {message, message.replace("\n", ""), _LINE_BREAK.sub("", message)}
         return all(any(re.search(one, text) for text in readings) for one in self.spellings)
 
     def _in_context(self, span: Span, paste: Haystack) -> bool:
