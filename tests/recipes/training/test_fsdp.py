@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -160,15 +161,19 @@ def test_the_latest_is_by_number_and_a_wrong_checkpoint_is_refused(tmp_path):
             load_checkpoint(*arguments, **extras)
 
 
-def test_the_script_learns_and_resumes(tmp_path, monkeypatch, capfd):
+def test_the_script_learns_and_resumes(tmp_path, monkeypatch):
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["fsdp", str(tmp_path), "--device=cpu", *words])
         return main()
 
-    assert run("--steps=3", "--save-every=2") == 0 and run("--steps=4", "--ranks=1") == 0
+    assert run("--steps=3", "--save-every=2") == 0
+    # In a process of its own, because ranks print wherever their fork server was first started.
+    script = [sys.executable, "-m", main.__module__.removesuffix(".script"), tmp_path]
+    printed = subprocess.check_output(
+        [*script, "--device=cpu", "--steps=4", "--ranks=1"], text=True
+    )
+    assert printed.startswith("step 4: loss") and "rank 0 began after step 3" in printed
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-2", "step-3", "step-4"]
-    printed = capfd.readouterr().out
-    assert [printed.count(f"step {step}: loss") for step in (1, 2, 3, 4)] == [0, 1, 1, 1]
     torch.manual_seed(0)
     wanted = Reverser()
     optimizer, start = torch.optim.AdamW(wanted.parameters(), 1e-3), wanted.head.weight.clone()
