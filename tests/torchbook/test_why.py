@@ -95,6 +95,44 @@ def test_letters_lost_in_a_screenshot():
     assert len(misses(cases)) <= 0.1 * len(cases), misses(cases)
 
 
+@pytest.mark.parametrize(
+    ("library", "expected"),
+    [
+        ("libcudart.so.10.1", "missing-cuda-library"),
+        ("libnccl.so.2", "missing-cuda-library"),
+        ("libnvJitLink.so.12", "missing-cuda-library"),
+        ("libnvinfer.so.8", "missing-library"),
+        ("libtorch_cpu.so", "missing-library"),
+        ("libcurl.so.4", None),
+        ("libcups.so.2", None),
+        ("libnvme.so.1", None),
+        ("libglib-2.0.so.0", None),
+    ],
+)
+def test_a_missing_library_is_known_by_its_own_name_in_each_wording(library, expected):
+    frame = '  File "/app/lib/cuda_utils.py", line 8\n'
+    for words in ("cannot open shared object file", "无法打开共享对象文件"):
+        assert first_id(f"{frame}ImportError: {library}: {words}") == expected
+    searched = first_id(f"{frame}ValueError: {library} not found in the system path")
+    assert searched == (expected if expected == "missing-cuda-library" else None)
+
+
+@pytest.mark.parametrize(
+    ("wheel", "expected"),
+    [
+        ("torch-1.12.0+cu113", "pip-no-matching-torch"),
+        ("torchvision-0.13.0", "pip-no-matching-torch"),
+        ("onnxruntime_gpu-1.17.0", "pip-no-matching-torch"),
+        ("dlib-19.22.99", None),
+        ("torch_scatter-2.0.9", None),
+        ("facenet_pytorch-2.5.3", None),
+    ],
+)
+def test_a_refused_wheel_is_known_by_its_own_name_and_not_by_the_prompt(wheel, expected):
+    error = f"ERROR: {wheel}-cp310-cp310-win_amd64.whl is not a supported wheel on this platform."
+    assert first_id(f"(torch) C:\\> pip install -r requirements.txt\n{error}") == expected
+
+
 TYPE_NAMES = {
     "cpu": ["torch.{}Tensor", "CPU{}Type"],
     "cuda": ["torch.cuda.{}Tensor", "CUDA{}Type"],
