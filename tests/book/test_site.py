@@ -415,5 +415,7 @@ def test_why_answers_as_the_command_does_on_damaged_and_mixed_pastes(visit):
             traceback(text) + rng.choice(["", chained]) + traceback(rng.choice(WORDINGS)),
         ]
     texts.append(filler + traceback(LINEAR) + filler)
+    truncated = OF_THE_COMMAND["OF_ANY_LIBRARY"][0]
+    texts += [f"{line.format('PyTorch')}\n{truncated}" for line in OF_THE_COMMAND["ENVIRONMENTS"]]
     expected = ([one.describe() for one in explain(text)] for text in texts)
     assert_same_answers(visit("search.html"), texts, expected)

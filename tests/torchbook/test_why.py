@@ -133,6 +133,42 @@ def test_a_refused_wheel_is_known_by_its_own_name_and_not_by_the_prompt(wheel, e
     assert first_id(f"(torch) C:\\> pip install -r requirements.txt\n{error}") == expected
 
 
+ENVIRONMENTS = [
+    "({}) me@box:~$ python run.py",
+    "({}) [me@login1 runs]$ python run.py",
+    "({}) $ python run.py",
+    r"({}) C:\Users\me>python run.py",
+    r"({}) PS D:\code> python run.py",
+    r"D:\Anaconda\envs\{}\python.exe D:/code/run.py",
+    r'  File "D:\Anaconda\envs\{}\lib\runpy.py", line 3, in run',
+    r'  File "D:\code\{}\Lib\site-packages\pandas\io\common.py", line 3, in read',
+    '  File "/opt/conda/envs/{}/lib/python3.9/site-packages/pandas/io/common.py", line 3, in read',
+    '  File "/home/me/{}/lib64/python3.12/site-packages/pandas/io/common.py", line 3, in read',
+]
+OF_ANY_LIBRARY = [
+    "_pickle.UnpicklingError: pickle data was truncated",
+    "AttributeError: 'tuple' object has no attribute 'size'",
+    "error: Microsoft Visual C++ 14.0 or greater is required.",
+    "ImportError: lxml/etree.cpython-39-x86_64-linux-gnu.so: undefined symbol: xmlFree",
+    "ImportError: /lib/libc.so.6: version `GLIBC_2.29' not found",
+]
+
+
+@pytest.mark.parametrize("line", ENVIRONMENTS)
+@pytest.mark.parametrize("name", ["torch", "PyTorch", "py39-torch2.1_gpu", "torch_to_torch"])
+def test_the_name_of_an_environment_is_no_sign_of_torch(line, name):
+    frame = f'  File "/envs/{name}/lib/python3.9/site-packages/torch/hub.py", line 8, in load'
+    for error in OF_ANY_LIBRARY:
+        assert first_id(f"{line.format(name)}\n{error}") is None
+        assert first_id(f"{line.format(name)}\n{frame}\n{error}") is not None
+
+
+def test_an_environment_named_after_onnx_does_not_make_another_framework_ours():
+    frame = '  File "/envs/{}/lib/python3.9/site-packages/{}/run.py", line 8, in run\n'
+    assert first_id(frame.format("onnx", "paddle") + OOM) is None
+    assert first_id(frame.format("paddle", "torch") + OOM) == first_id(OOM) is not None
+
+
 TYPE_NAMES = {
     "cpu": ["torch.{}Tensor", "CPU{}Type"],
     "cuda": ["torch.cuda.{}Tensor", "CUDA{}Type"],

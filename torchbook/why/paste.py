@@ -35,6 +35,16 @@ _PREFIXES = re.compile(rf"(?:[ \t:|>-]{{0,12}}+(?:{_PREFIX})){{1,6}}+", re.VERBO
 _LISTING = re.compile(
     r"[ │|]{0,12}+(?:-{0,6}+>|❱)?[ ]{0,8}+\d{1,5}+ (?:  |│)(?!.{0,300}Error: ).{0,300}+"
 )
+# People call an environment "pytorch" and run anything in it, so its name is no evidence.
+_NAMES = ["torch", "Torch", "TORCH", "onnx", "Onnx", "ONNX"]  # IGNORECASE is much slower
+_ENDS_AN_ENVIRONMENT = r"""(?=[\w.-]{0,40}+(?:
+      [/\\]{1,2}+[Ll]ib(?:64)?[/\\]{1,2}+(?:python\d|site-packages)     # its folder
+    | \)[ ]?(?:PS[ ])?(?:\[?[\w.-]{1,40}+@|[A-Za-z]:\\|[$%➜][ ])        # its prompt
+))"""
+_IN_ENVS = rf"envs[/\\]{{1,2}}+[\w.-]{{0,40}}(?:{'|'.join(_NAMES)})[\w.-]{{0,40}}+"
+_ENVIRONMENT = re.compile(
+    "|".join([_IN_ENVS, *(name + _ENDS_AN_ENVIRONMENT for name in _NAMES)]), re.VERBOSE
+)
 
 _NOT_ALPHANUMERIC = bytes(b for b in range(128) if not chr(b).isalnum())
 _LOOKALIKES = bytes.maketrans(b"l", b"i")  # I and l are one shape in most screenshots
@@ -61,8 +71,8 @@ def without_digits(squeezed: bytes) -> bytes:
 
 
 def normalise(text: str) -> bytes:
-    """`squeeze`, after taking away colour codes, line prefixes and listings of source code."""
-    lines = _without_litter(text).splitlines()
+    """`squeeze`, without colour codes, line prefixes, source listings and environments' names."""
+    lines = _ENVIRONMENT.sub("", _without_litter(text)).splitlines()
     messages = {line: _message_of(line) for line in set(lines)}  # a log repeats itself
     return squeeze("".join(map(messages.__getitem__, lines)))
 

@@ -1,7 +1,7 @@
 // Python's bytes are strings here, with one character for each byte.
 import { casefold, move, splitLines, tables } from "./python.js";
 
-const { CHUNK, TO_ASCII, FULL_WIDTH, COLOUR, SPELT_OUT, ENTITY } = tables.paste;
+const { CHUNK, TO_ASCII, FULL_WIDTH, COLOUR, SPELT_OUT, ENTITY, ENVIRONMENT } = tables.paste;
 const { FOREIGN_PUNCTUATION, PREFIXES, LISTING, LOOKALIKES, NOT_ALPHANUMERIC } = tables.paste;
 const KEPT = Array.from(LOOKALIKES, (letter, byte) =>
   NOT_ALPHANUMERIC.includes(String.fromCharCode(byte)) ? "" : letter,
@@ -24,21 +24,18 @@ function withoutPrefixes(line) {
   return prefixes ? line.slice(prefixes[0].length).replace(/^:/, "") : line;
 }
 
-function plainLines(text) {
-  return splitLines(withoutLitter(text)).map(withoutPrefixes);
-}
-
 export function withoutDigits(squeezed) {
   return squeezed.replace(/[0-9]+/g, "");
 }
 
 export function normalise(text) {
-  const messages = plainLines(text).filter((line) => !LISTING.fullmatch(line));
+  const lines = splitLines(ENVIRONMENT.replace(withoutLitter(text), ""));
+  const messages = lines.map(withoutPrefixes).filter((line) => !LISTING.fullmatch(line));
   return squeeze(messages.join(""));
 }
 
 export function plain(text) {
-  return plainLines(text).join("\n");
+  return splitLines(withoutLitter(text)).map(withoutPrefixes).join("\n");
 }
 
 /** Pieces of a text that starts at `start`, after `before` letters, each with its own place. */
