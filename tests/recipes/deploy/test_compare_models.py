@@ -375,3 +375,13 @@ def test_a_comparison_can_be_profiled():
 def test_only_an_underflow_may_vanish(dtype, wanted, got, is_rounding):
     expected, actual = ({"y": torch.tensor([1, small], dtype=dtype)} for small in (wanted, got))
     assert (Close()(expected, actual, []).fault is None) == is_rounding
+
+
+def test_only_a_constant_that_is_too_large_to_probe_is_listed_as_not_tried():
+    def limited(x):
+        return x.clamp(min=-0.5).clamp(max=1e9)
+
+    untried = compared(limited, limited, randn(4, 3)).not_tried
+    assert [one for one in untried if "beside 1e+09" in one or "beside -0.5" in one] == [
+        "values beside 1e+09 (too large)"
+    ]

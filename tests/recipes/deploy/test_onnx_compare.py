@@ -127,3 +127,12 @@ def test_only_the_original_module_in_eval_mode_is_a_reference(file):
         compare(nn.ReLU(), file, x)
     with pytest.raises(ValueError, match="at least one example"):
         compare(model, file)
+
+
+@pytest.mark.parametrize("sizes", [(2, 3, 4), (3, 2), (2, 3)])
+def test_the_error_is_that_of_the_worst_example(sizes):
+    def runner(arrays):
+        return [arrays[0] * (1.001 if len(arrays[0]) == 3 else 1)]
+
+    error = compare(nn.Identity().eval(), runner, *map(torch.ones, sizes), tolerance=0.01)
+    assert error == pytest.approx(0.001, rel=0.01)

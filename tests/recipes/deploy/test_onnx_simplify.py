@@ -164,3 +164,11 @@ def test_a_model_that_does_not_load_is_named(files):
     with pytest.raises(OnnxFileError, match="not a registered") as caught:
         simplify(source, target)
     assert str(caught.value).startswith(f"Cannot use {source}:")
+
+
+def test_a_difference_that_needs_unusual_values_names_them(files):
+    capped = MEAN.replace(
+        "h = Relu(x)", "top = Constant<value_float = 8.0>() r = Relu(x) h = Min(r, top)"
+    )
+    reason = simplify(*files(MEAN), simplifier=lambda _: parsed(capped)).rolled_back
+    assert " with values " in reason and "output 0 differs" in reason

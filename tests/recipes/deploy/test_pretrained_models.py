@@ -9,7 +9,12 @@ import torch
 from PIL import Image
 
 from torchbook.recipes.deploy.compare_models import OnnxFile
-from torchbook.recipes.deploy.pretrained_models import TEXTS, export_pretrained, load_pretrained
+from torchbook.recipes.deploy.pretrained_models import (
+    TEXTS,
+    export_pretrained,
+    fusing,
+    load_pretrained,
+)
 
 transformers = pytest.importorskip("transformers")
 SIZES = {
@@ -119,3 +124,21 @@ def test_bad_names_and_a_missing_library_are_told(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match=r"needs transformers: .*\[pretrained\]"):
         load_pretrained("hf:someone/model")
+
+
+def test_a_file_is_fused_only_if_that_is_surely_faster_and_still_right(bert, tmp_path, monkeypatch):
+    pretrained, file = load_pretrained(f"hf:{bert}"), tmp_path / "model.onnx"
+    export_pretrained(pretrained, tmp_path)
+    plain = file.read_bytes()
+
+    def fused_at(low, speedup, model=pretrained):
+        monkeypatch.setattr(fusing, "_speedup", lambda *_: (low, speedup, 9))
+        return fusing.fuse(model, file)
+
+    assert fused_at(0.9, 1.5).startswith("Not fused: the optimiser made")
+    assert fused_at(1.01, 1.02).endswith("at 1.02x the speed.")
+    other = load_pretrained(f"hf:{bert}")
+    other.model.classifier.bias.data += 1
+    assert fused_at(1.2, 1.5, other).startswith("Not fused: the result differs")
+    assert file.read_bytes() == plain
+    assert fused_at(1.2, 1.5).startswith("Fused") and file.read_bytes() != plain

@@ -282,3 +282,11 @@ def test_padding_is_not_judged_and_the_worst_output_decides():
 def test_only_an_x86_without_vnni_gets_a_reduced_range():
     cpus = [["avx2"], ["avx2", "avx512_vnni"], ["avx2", "avx_vnni"], ["neon"]]
     assert list(map(methods.saturates, cpus)) == [True, False, False, False]
+
+
+@pytest.mark.parametrize("count", [2, 5, 200])
+def test_the_interval_of_a_cosine_is_students(count):
+    cosines = np.random.default_rng(count).normal(0.9, 0.003, count)
+    found = Cosine().estimate([(one, 1) for one in cosines])
+    wanted = scipy.stats.ttest_1samp(cosines, 0).confidence_interval()
+    assert (found.low, found.high) == pytest.approx(tuple(wanted), abs=1e-9)

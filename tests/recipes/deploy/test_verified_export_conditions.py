@@ -1,6 +1,7 @@
 """A condition means the same in Python, after simplifying, and inside a graph."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +11,7 @@ import torch
 from torchbook.recipes.deploy.compare_models import Signature
 from torchbook.recipes.deploy.verified_export.sizes.conditions import parse_condition
 from torchbook.recipes.deploy.verified_export.sizes.graph_edits import add_checks
+from torchbook.recipes.deploy.verified_export.sizes.restriction import _halfway_to_failures
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -77,3 +79,13 @@ def test_words(source, words):
 @pytest.mark.parametrize("source", ["h >= 1", "Eq(?, 1)", "Unknown(h) > 1", "h + 1", "other > 1"])
 def test_what_cannot_serve_as_a_condition_is_dropped(source):
     assert parse_condition(source, {"h": 32}, None) is None
+
+
+def test_the_search_for_a_limit_halves_the_gap_to_the_nearest_wrong_size_on_each_side():
+    def at(*sizes):
+        return [SimpleNamespace(sizes={"h": size}) for size in sizes]
+
+    asked = []
+    maker = SimpleNamespace(example=at(24)[0], add_thrifty=asked.append)
+    _halfway_to_failures(maker, right=at(20, 30), wrong=at(2, 10, 25, 40, 400))
+    assert asked == [{"h": 35}, {"h": 15}]

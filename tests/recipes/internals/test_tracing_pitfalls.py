@@ -140,3 +140,10 @@ def test_bad_input_is_named():
         frozen_values(torch.jit.trace(nn.ReLU(), X), X)
     with pytest.raises(ValueError, match="no tensor"):
         frozen_values(nn.ReLU(), (3,))
+
+
+def test_a_model_that_keeps_a_computed_tensor_is_traced_and_keeps_it():
+    model = Line(lambda s, x: x * s.doubled * x.sum().item())
+    model.doubled = doubled = model.weight * 2  # as the old weight_norm does; deepcopy refuses it
+    assert [(f.call, f.depends_on) for f in frozen_values(model, X)] == [("item", "values")]
+    assert model.doubled is doubled

@@ -15,6 +15,7 @@ from torchbook.recipes.internals.trilinear import (
     trilinear_interpolate,
     trilinear_reference,
 )
+from torchbook.recipes.internals.trilinear.sources import FOLDER, SOURCES
 from torchbook.recipes.internals.trilinear.toolchain import _architecture_flags
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -335,3 +336,8 @@ def test_each_listed_architecture_gets_its_flags(monkeypatch):
         "-gencode=arch=compute_90,code=sm_90",
         "-gencode=arch=compute_90,code=compute_90",
     ]
+
+
+def test_a_build_gets_every_source_file_even_on_a_machine_without_a_gpu():
+    on_disk = {f"csrc/{path.name}" for path in (FOLDER / "csrc").iterdir()}
+    assert "csrc/cuda.cu" in on_disk and on_disk <= SOURCES.keys()

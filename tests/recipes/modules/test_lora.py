@@ -192,3 +192,9 @@ def test_bad_targets_and_settings_are_refused():
         merge_lora(model)
     with pytest.raises(ValueError, match="adapters already"):
         add_lora(adapted(), ["0"])
+
+
+def test_a_wrong_target_is_answered_with_the_name_of_every_linear_layer():
+    model = nn.ModuleDict({"up": nn.Linear(2, 2), "act": nn.Tanh(), "head": nn.Linear(2, 2)})
+    with pytest.raises(ValueError, match=r"any of \['head', 'up'\]"):
+        add_lora(model, ["query"])

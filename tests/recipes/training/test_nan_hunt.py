@@ -320,3 +320,9 @@ def test_bad_input_is_refused():
         NanGuard(model).backward(model, batch())
     with pytest.raises(ValueError, match="needs the optimizer"):
         NanGuard(model).step()
+
+
+def test_a_softmax_is_not_blamed_for_a_nan_that_infinite_data_made_before_it():
+    model = nn.Sequential(Apply(lambda x: (x - x).softmax(1)), nn.Linear(6, 1))
+    origin = hunt(model, batch(-math.inf)).origin
+    assert (origin.phase, origin.samples) == ("data", (4,))
