@@ -46,13 +46,6 @@ def test_a_file_of_the_user_in_the_way_stops_the_build(name, folder, tmp_path):
     assert held(folder) == before
 
 
-def test_a_site_of_the_first_release_is_replaced(tmp_path):
-    page = '<script src="pagefind/pagefind-ui.js">'
-    old = {".torchbook-site": "", "index.html": page, "pagefind/a.js": "", "notes.html": "mine"}
-    install(lay(tmp_path / "new", {"index.html": "2"}), lay(tmp_path / "site", old))
-    assert held(tmp_path / "site") == {"index.html": "2", "notes.html": "mine"}
-
-
 @pytest.mark.parametrize(
     ("files", "target", "message"),
     [

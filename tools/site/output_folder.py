@@ -21,12 +21,6 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def _is_of_the_first_site(name: str, file: Path) -> bool:
-    """Version 0.1.0 left its record empty."""
-    is_page = name.endswith(".html") and b"pagefind/pagefind-ui.js" in file.read_bytes()
-    return is_page or name.startswith("pagefind/")
-
-
 def earlier_files(folder: Path) -> set[Path]:
     """What the last build wrote, unless it was edited since. Refuses a folder that is no site."""
     if folder.exists() and not folder.is_dir():
@@ -36,8 +30,6 @@ def earlier_files(folder: Path) -> set[Path]:
             raise UsageError(f"{folder} holds other files; name an empty folder.")
         return set()
     files, record = _files(folder), (folder / _RECORD).read_bytes()
-    if not record:
-        return {file for name, file in files.items() if _is_of_the_first_site(name, file)}
     try:
         digests = dict(json.loads(record))
     except (TypeError, ValueError):
