@@ -1,6 +1,5 @@
 """Where the book's content lies, and how files are written."""
 
-import os
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -15,13 +14,7 @@ RECIPE_TESTS = CHECKOUT / "tests" / "recipes" if CHECKOUT else PACKAGE / "recipe
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Readers of `path` see the old content or the new, never a part."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    from torchbook.recipes.environment.scratch_beside import replacing
+
+    with replacing(path) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -9,11 +9,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+
+from ...environment.scratch_beside import replacing
 
 SOURCE = Path(__file__).with_name("walk_graph.cpp")
 
@@ -99,12 +100,10 @@ def build(source: str | Path = SOURCE, *, flags: Sequence[str] = (), timeout: fl
         with (binary.parent / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # whoever waits here finds the binary made
             if not binary.exists():
-                with tempfile.TemporaryDirectory(dir=binary.parent) as scratch:
-                    made = Path(scratch, "program")
+                with replacing(binary) as made:
                     run_command([*compiler, source, *options, "-o", made], timeout)
                     if source.read_bytes() != text:
                         raise LibtorchError(f"{source} changed while it was compiled; build again")
-                    made.replace(binary)
     except OSError as error:
         raise LibtorchError(
             f"cannot build in {folder}: {error}. Set TORCH_EXTENSIONS_DIR to a writable folder"
