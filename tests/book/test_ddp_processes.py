@@ -163,7 +163,7 @@ def test_fsdp_under_torchrun_resumes_after_a_killed_rank(runs, private_network, 
     launcher, folder = start(29500, 100_000), tmp_path / "a/saved"
     wait_until(lambda: "step 2:" in runs.log("a") or launcher.poll() is not None, 300)
     (victim,) = runs.alive("RANK=1")
-    wait_until(lambda: any(folder.glob(".*.unfinished")), 60)
+    wait_until(lambda: any(folder.glob(".scratch-*/mark")), 60)
     os.kill(victim, signal.SIGKILL)
     assert launcher.wait(60) != 0
 
@@ -171,3 +171,9 @@ def test_fsdp_under_torchrun_resumes_after_a_killed_rank(runs, private_network, 
     assert start(29501, last + 1).wait(300) == 0, runs.log("a")
     assert f"rank 1 began after step {last}; in MiB: weights 0.29," in runs.log("a")
     assert f"step {last + 1}: loss" in runs.log("a") and not any(folder.glob(".*"))
+
+
+def test_a_checkpoints_name_need_not_fit_the_outputs_encoding(tmp_path):
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    result = python(*SCRIPT, "--epochs=1", "--checkpoint=模型.pt", cwd=tmp_path, env=env)
+    assert result.returncode == 0 and r"\u6a21\u578b.pt" in result.stdout, result.stderr

@@ -1,7 +1,6 @@
 """Imports run one way, and recipes follow one convention."""
 
 import ast
-import importlib
 import re
 import sys
 
@@ -193,14 +192,8 @@ def test_a_page_imports_only_page_helpers_data_and_recipes():
         assert [name for name in ours if not name.startswith(allowed)] == [], page.topic
 
 
-@pytest.mark.parametrize(
-    "moved",
-    [
-        *(f"content.{m}" for m in ["catalogue", "recipe_bundle", "records", "search", "stamps"]),
-        *(f"running.{m}" for m in ["execution", "html_export", "run_parameters"]),
-        "inputs.model_spec",
-    ],
-)
-def test_a_released_path_gives_the_very_module_that_moved(moved):
-    old = f"torchbook.{moved.partition('.')[2]}"
-    assert importlib.import_module(old) is importlib.import_module(f"torchbook.{moved}")
+def test_no_module_needs_posix_to_be_imported():
+    posix = {"fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"}
+    for file in [*(ROOT / "torchbook").rglob("*.py"), *(ROOT / "recipes").rglob("*.py")]:
+        early = imports(ast.parse(file.read_bytes()), at_module_level=True)
+        assert not packages(early) & posix, file

@@ -8,7 +8,7 @@ Put your own data and model in task.py. The loop is in training.py.
 
 # Needs from pip: numpy
 
-from .checkpoint import CheckpointError
+from .checkpoint import CheckpointError, sole_run
 from .ranks import RankError, launch, torchrun_group
 from .table import DataError, read_table
 from .task import train_on_table
@@ -24,6 +24,7 @@ __all__ = [
     "evaluate",
     "launch",
     "read_table",
+    "sole_run",
     "torchrun_group",
     "train",
     "train_on_table",

@@ -1,15 +1,19 @@
 """Checkpoints that survive a kill, and reach ranks that cannot see the file."""
 
+import contextlib
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
+from filelock import FileLock, Timeout
 
-__all__ = ["CheckpointError", "Stateful", "check_agreement", "resume", "save"]
+from ...environment.scratch_beside import replacing
+
+__all__ = ["CheckpointError", "Stateful", "check_agreement", "resume", "save", "sole_run"]
 
 FORMAT = 1
 _FIELDS = {"run": dict, "step": int, "history": list}
@@ -44,6 +48,34 @@ def check_agreement(run: Mapping[str, Any]) -> None:
             raise CheckpointError(f"the ranks disagree: rank {rank} has {differences}")
 
 
+@contextlib.contextmanager
+def sole_run(path: Path) -> Iterator[None]:
+    """Inside this `with` block, no other run has the checkpoint file or folder at `path`.
+
+    Enter it on every rank. Raises CheckpointError on all of them if a live run has it already.
+    """
+    real, is_taken = Path(path).resolve(), False
+    lock = real / ".run.lock" if real.is_dir() else real.with_name(f".{real.name}.lock")
+
+    def remove_lock() -> None:
+        with contextlib.suppress(OSError):  # Windows removes no open file
+            lock.unlink()
+
+    with contextlib.ExitStack() as held:
+        try:
+            if dist.get_rank() == 0:
+                lock.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(lock, timeout=0))  # the system frees it after a kill
+                held.callback(remove_lock)
+        except Timeout:
+            is_taken = True
+        except (OSError, NotImplementedError):
+            pass  # a disk that is read-only, which `save` reports, or has no locks
+        if any(_gathered(is_taken)):
+            raise CheckpointError(f"another run is using {path}; stop it, or name another place")
+        yield
+
+
 def save(
     path: Path, run: Mapping[str, Any], parts: Mapping[str, Stateful], step: int, history: list[Any]
 ) -> None:
@@ -52,19 +84,14 @@ def save(
     state = {name: part.state_dict() for name, part in parts.items()}
     if any(tensor.isnan().any() for tensor in state["model"].values()):
         raise CheckpointError(f"the weights hold NaN at step {step}, so {path} was not written")
-    partial = path.with_name(path.name + ".partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with replacing(path) as draft, draft.open("wb") as file:
             torch.save(
                 {"format": FORMAT, "run": run, "step": step, "history": history, **state}, file
             )
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-        if partial.is_file():
-            partial.unlink()
         raise CheckpointError(f"cannot write {path}: {error.__context__ or error}") from error
 
 

@@ -1,6 +1,7 @@
 """Train a classifier on a CSV file. Run the same command again to resume."""
 
 import argparse
+import io
 import os
 import sys
 from dataclasses import fields
@@ -48,6 +49,8 @@ def _print_epoch(epoch: Epoch) -> None:
 
 
 def _run(data: Path, settings: Settings) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a path
+        sys.stdout.reconfigure(errors="backslashreplace")
     result = train_on_table(data, settings, on_epoch=_print_epoch)
     if dist.get_rank() == 0:
         print(f"ran from step {result.first_step} to {result.last_step}: {settings.checkpoint}")

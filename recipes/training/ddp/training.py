@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -71,8 +72,12 @@ class Result:
 
 
 def _device() -> torch.device:
-    on_gpu = dist.get_backend() == "nccl"
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    # get_backend() is "undefined" if none was named, and may also be a list of several.
+    if "nccl" not in dist.get_backend_config():
+        return torch.device("cpu")
+    if not torch.cuda.is_initialized():  # no GPU was chosen, so all ranks would take the first
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 @torch.no_grad()
@@ -112,7 +117,7 @@ def _backward(model: DistributedDataParallel, inputs: Tensor, labels: Tensor, si
 def _wrap(model: nn.Module, samples: Samples, size: int) -> DistributedDataParallel:
     # DDP regroups its gradients after the first backward pass, and with three ranks or more the
     # grouping decides the rounding. A pass that is thrown away puts a resumed run in step.
-    wrapped = DistributedDataParallel(model.to(_device()))
+    wrapped = DistributedDataParallel(model)
     buffers = [buffer.clone() for buffer in model.buffers()]
     inputs, labels = next(iter(DataLoader(samples, size)))
     _backward(wrapped, inputs, labels, size)
@@ -138,40 +143,45 @@ def train(
 
     Every rank passes the same `model`, `settings`, and `training` and `held_out` sets of
     (input, class) pairs. `on_step` gets the number of each step, and `on_epoch` the scores of each
-    epoch. Raises ValueError for an empty set, and CheckpointError if the checkpoint cannot be used.
+    epoch. Raises ValueError for an empty set, and CheckpointError if the checkpoint cannot be used
+    or another run is using it.
     """
     if not len(training) or not len(held_out):
         raise ValueError("the training and the held-out set each need at least one sample")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     run = {name: getattr(settings, name) for name in ("batch_size", "accumulate", "lr", "seed")}
     run |= {"ranks": ranks, "data": data_id, "samples": len(training)}
+    model.to(_device())
     checkpoint.check_agreement(run | {"epochs": settings.epochs})
 
     wrapped = _wrap(model, training, settings.batch_size)
     optimizer = torch.optim.AdamW(model.parameters(), settings.lr)
     parts: dict[str, checkpoint.Stateful] = {"model": model, "optimizer": optimizer}
-    first_step, scores = checkpoint.resume(settings.checkpoint, run, parts)
-    step, history = first_step, [Epoch(**score) for score in scores]
-
     sampler: DistributedSampler[Any] = DistributedSampler(training, seed=settings.seed)
     batches = BatchSampler(sampler, settings.batch_size * settings.accumulate, drop_last=False)
-    for epoch in range(step // len(batches), settings.epochs):
-        sampler.set_epoch(epoch)
-        remaining = list(batches)[step % len(batches) :]
-        for inputs, labels in DataLoader(training, batch_sampler=remaining):
-            # Dropout differs between ranks, and follows from the step: no generator to save.
-            torch.manual_seed(hash((settings.seed, step, rank)))
-            _backward(wrapped, inputs, labels, settings.batch_size)
-            optimizer.step()
-            optimizer.zero_grad()
-            step += 1
-            if ends_epoch := step % len(batches) == 0:
-                history.append(Epoch(epoch + 1, *evaluate(model, held_out, settings.batch_size)))
-            if rank == 0 and (ends_epoch or step % settings.save_every == 0):
-                checkpoint.save(settings.checkpoint, run, parts, step, list(map(asdict, history)))
-            if on_step:
-                on_step(step)
-        if on_epoch:
-            on_epoch(history[-1])
+
+    with checkpoint.sole_run(settings.checkpoint):
+        first_step, scores = checkpoint.resume(settings.checkpoint, run, parts)
+        step, history = first_step, [Epoch(**one) for one in scores]
+        for epoch in range(step // len(batches), settings.epochs):
+            sampler.set_epoch(epoch)
+            remaining = list(batches)[step % len(batches) :]
+            for inputs, labels in DataLoader(training, batch_sampler=remaining):
+                # Dropout differs between ranks, and follows from the step: no generator to save.
+                torch.manual_seed(hash((settings.seed, step, rank)))
+                _backward(wrapped, inputs, labels, settings.batch_size)
+                optimizer.step()
+                optimizer.zero_grad()
+                step += 1
+                if ends_epoch := step % len(batches) == 0:
+                    score = evaluate(model, held_out, settings.batch_size)
+                    history.append(Epoch(epoch + 1, *score))
+                if rank == 0 and (ends_epoch or step % settings.save_every == 0):
+                    scores = list(map(asdict, history))
+                    checkpoint.save(settings.checkpoint, run, parts, step, scores)
+                if on_step:
+                    on_step(step)
+            if on_epoch:
+                on_epoch(history[-1])
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     return Result(weights, history, first_step, step)

@@ -1,8 +1,8 @@
 """Distributed checkpoints that appear whole or not at all."""
 
+import contextlib
 import os
 import re
-import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.optim import Optimizer
+
+from ...environment.scratch_beside import replacing
 
 _EXTRAS = "extras.pt"
 
@@ -39,6 +41,8 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> Any:
 
 
 def _sync(path: Path) -> None:
+    if os.name == "nt":  # it opens no folder, and syncs no file that was opened for reading
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -59,28 +63,29 @@ def save_checkpoint(
     """
     if step < 0:
         raise ValueError(f"step must not be negative, and is {step}")
-    final, draft = Path(folder, f"step-{step}"), Path(folder, f".step-{step}.unfinished")
+    final = Path(folder, f"step-{step}")
     if any(_from_all_ranks(final.exists())):
         raise FileExistsError(f"{final} exists already")
-    is_first = not dist.is_initialized() or dist.get_rank() == 0
+    is_first, inside = not dist.is_initialized() or dist.get_rank() == 0, None
+    with replacing(final) if is_first else contextlib.nullcontext() as made:
+        if made:
+            made.mkdir()
+            torch.save({name: one.state_dict() for name, one in extras.items()}, made / _EXTRAS)
+            _sync(made / _EXTRAS)
+            inside = made.relative_to(Path(folder).resolve())  # each node may mount it elsewhere
+        draft = Path(folder, _from_all_ranks(inside)[0])
+        if not all(_from_all_ranks(draft.exists())):
+            raise FileNotFoundError(f"not all ranks see {folder}; it must be on a shared disk")
+        state = {
+            "model": states.get_model_state_dict(model),
+            "optimizer": _optimizer_state(model, optimizer),
+        }
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            save(state, checkpoint_id=draft)
+        if is_first:
+            _sync(draft)
     if is_first:
-        shutil.rmtree(draft, ignore_errors=True)  # what a killed save of this step left
-        draft.mkdir(parents=True)
-        torch.save({name: one.state_dict() for name, one in extras.items()}, draft / _EXTRAS)
-        _sync(draft / _EXTRAS)
-    _from_all_ranks(None)
-    if not all(_from_all_ranks(draft.exists())):
-        raise FileNotFoundError(f"the ranks do not all see {folder}; it must be on a shared disk")
-    state = {
-        "model": states.get_model_state_dict(model),
-        "optimizer": _optimizer_state(model, optimizer),
-    }
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        save(state, checkpoint_id=draft)
-    if is_first:
-        _sync(draft)
-        draft.rename(final)
         _sync(final.parent)
     _from_all_ranks(None)
     return final

@@ -1,6 +1,5 @@
 """How much memory this rank holds."""
 
-import resource
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,7 +36,13 @@ def memory_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> Memory:
     state = [value for entry in optimizer.state.values() for value in entry.values()]
     if weights[0].is_cuda:
         peak = torch.cuda.max_memory_allocated(weights[0].device)
+    elif sys.platform == "win32":
+        import psutil
+
+        peak = psutil.Process().memory_info().peak_wset
     else:
+        import resource  # Windows has none
+
         unit = 1 if sys.platform == "darwin" else 1024
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     return Memory(_bytes(weights), _bytes(one.grad for one in weights), _bytes(state), peak)

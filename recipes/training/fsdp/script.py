@@ -1,6 +1,7 @@
 """Train a sharded model. Run the same command again to resume, on any number of ranks."""
 
 import argparse
+import io
 import os
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ..ddp import RankError, launch, torchrun_group
+from ..ddp import CheckpointError, RankError, launch, sole_run, torchrun_group
 from . import task
 from .checkpoint import load_checkpoint, save_checkpoint
 from .memory import memory_of
@@ -40,6 +41,15 @@ def train(folder: Path, steps: int, save_every: int) -> None:
     print(f"rank {rank} began after step {done}; in MiB: {held}\n", end="", flush=True)
 
 
+def _run(folder: Path, steps: int, save_every: int) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a path
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if not folder.is_file():  # which load_checkpoint explains
+        folder.mkdir(parents=True, exist_ok=True)
+    with sole_run(folder):
+        train(folder, steps, save_every)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="fsdp", description=__doc__)
     add = parser.add_argument
@@ -55,13 +65,13 @@ def main() -> int:
     arguments = options.folder, options.steps, options.save_every
     try:
         if "LOCAL_RANK" not in os.environ:
-            launch(train, *arguments, ranks=options.ranks, device=device)
+            launch(_run, *arguments, ranks=options.ranks, device=device)
         else:
             with torchrun_group(device=device):
-                train(*arguments)
-    except (RankError, ValueError) as error:
+                _run(*arguments)
+    except (CheckpointError, RankError, ValueError) as error:
         cause = error.__cause__ if isinstance(error, RankError) else error
-        is_bad_input = isinstance(cause, ValueError)
+        is_bad_input = isinstance(cause, CheckpointError | ValueError)
         print(f"fsdp: {cause if is_bad_input else error}", file=sys.stderr)
         return 2 if is_bad_input else 1
     return 0

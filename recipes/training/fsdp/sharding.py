@@ -37,7 +37,7 @@ def shard(
     if not found:
         raise ValueError("the model has no block of that class, and would be gathered all at once")
     _check_sharing(model, found)
-    device = "cpu" if dist.get_backend() == "gloo" else "cuda"
+    device = "cuda" if "nccl" in dist.get_backend_config() else "cpu"
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32 if dtype else None)
     for block in [*reversed(found.values()), model]:  # from the inside out; the model gets the rest

@@ -28,6 +28,7 @@ from torchbook.recipes.training.ddp import (
     train,
     train_on_table,
 )
+from torchbook.recipes.training.ddp.training import _device
 
 
 def samples(count, seed=0):
@@ -155,6 +156,7 @@ def test_a_kill_while_saving_keeps_the_last_checkpoint(table, settings):
         launch(killed_while_saving, table, settings, ranks=1)
     assert settings.checkpoint.read_bytes() == before
     assert launch(train_on_table, table, settings, ranks=1)[0].first_step == 18
+    assert sorted(path.name for path in table.parent.iterdir()) == ["run.pt", "table.csv"]
 
 
 def refusals(table, attempts):
@@ -191,6 +193,63 @@ def test_a_bad_checkpoint_is_named_and_left_alone(table, settings, tmp_path):
         for message, path, (_, expected) in zip(messages, paths, cases, strict=True):
             assert expected in message and str(path) in message
     assert [path.read_bytes() for path in paths] == before
+
+
+def train_while_another_run_does(table, settings):
+    """The other run starts inside a step of this one, and names the file through a link."""
+    other = replace(settings, checkpoint=table.with_name("link.pt"))
+    messages = []
+
+    def intrude(step):
+        messages.extend(refusals(table, [other] if step in (1, 5) else []))
+
+    return train_on_table(table, settings, on_step=intrude).last_step, messages
+
+
+def test_a_second_run_on_one_checkpoint_is_refused_on_every_rank(table, settings):
+    table.with_name("link.pt").symlink_to(settings.checkpoint)
+    for steps, messages in launch(train_while_another_run_does, table, replace(settings, epochs=1)):
+        assert steps == 9 and len(messages) == 2
+        assert all("another run is using" in message for message in messages)
+
+
+def train_with_no_backend_named(settings):
+    dist.destroy_process_group()
+    meeting = f"file://{settings.checkpoint.parent}/meeting"
+    dist.init_process_group(init_method=meeting, rank=0, world_size=1)
+    result = train(model := network(), samples(8), samples(4), settings)
+    return result.weights, model[0].weight.device.type
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_group_with_no_backend_named_trains_on_the_gpu(settings):
+    ((weights, device),) = launch(train_with_no_backend_named, settings, ranks=1)
+    assert device == "cuda"
+    expected = one_process(network(), samples(8), settings, 1)
+    torch.testing.assert_close(weights, dict(expected.state_dict()))
+
+
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [
+        ("gloo", "cpu"),
+        ("nccl", "cuda:3"),
+        ("cpu:gloo,cuda:nccl", "cuda:3"),
+        ("undefined", "cuda:3"),
+    ],
+)
+def test_the_device_follows_the_backend_on_a_machine_with_gpus(backend, device, monkeypatch):
+    """Torch's own reading of the backend, with the machine's four GPUs played by stubs."""
+    chosen = [0]
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"))
+    monkeypatch.setattr(dist, "get_backend_config", lambda: str(dist.BackendConfig(backend)))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen[-1])
+    assert _device() == torch.device(device)
 
 
 def seeded_by_rank(table, settings):
@@ -316,6 +375,9 @@ def test_bad_options_are_named():
         b"A title\nLabel,a,b,\n0,1.5,2,\n1,3,-4,\n",
         b"\xef\xbb\xbf1.5,2,0\r\n\r\n,,\r\n3,-4,1.0\r\n",
         b'gr\xf6\xdfe;b;label\n"1.5";2;0\n3; -4;1\n',
+        b"A title,,\nlabel,a,b\n,cm,cm\n0,1.5,2\n1,3,-4",
+        b"# label,a,b\n0,1.5,2\n1,3,-4",
+        b"label,0,1\n0,1.5,2\n1,3,-4",
         "1.5\t2\t0\n3\t-4\t1\n".encode("utf-16"),
     ],
 )
@@ -336,6 +398,15 @@ def test_reads_tables_as_people_save_them(content, tmp_path):
         ("1,2,0\n1,1", "line 2 has 2 values, and line 1 has 3"),
         ("1,2,0\n1,2,0.5", "line 2, column 3: 0.5 is not a class"),
         ("1,2,-1\n1,2,0", "line 1, column 3: -1 is not a class"),
+        ("0,1,2\n1.5,2.0,0\n3.0,4.0,1", "line 1: 0,1,2 could be a sample, or the header"),
+        ("A title\n0,1\n5,0\n6,1", "line 2: 0,1 could be a sample"),
+        ("0,1,2,3\n5,5,5,3\n6,6,6,1", "line 1: 0,1,2,3 could be a sample"),
+        ('"label","a"\n"1",0,1\n"2",1,0', "line 1 has 2 names for 3 columns.*R's row names"),
+        ("a,b,y\n1,5,5,0\n2,6,6,1", "line 1 has 3 names for 4 columns"),
+        ("a,b,c,label\n5,5,0\n6,6,1", "the column 'label' has no values"),
+        ("class,target,a\n0,1,0\n1,0,1", "'class' and 'target' could each be the class"),
+        (",0,1,2,3\n0,5.0,5,5,0\n1,6.0,6,6,1", "remove it if an index"),
+        ("Unnamed: 0,a,label\n0,5,0\n1,6,1", "remove it if an index"),
         (",a,label\n0,5,0\n1,6,1", "remove it if an index"),
     ],
 )
@@ -343,3 +414,16 @@ def test_a_bad_table_names_the_place(content, message, tmp_path):
     (tmp_path / "t.csv").write_text(content)
     with pytest.raises(DataError, match=message):
         read_table(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "labels"),
+    [
+        ("0,1,2,3\n5,5,5,0\n6,6,6,1", [0, 1]),
+        ("0,1,2,3\n" + "".join(f"5.0,5,5,{label}\n" for label in range(4)), [0, 1, 2, 3]),
+        ("a,b,y\n0,1,2\n5,5,0\n6,6,1", [2, 0, 1]),
+    ],
+)
+def test_a_row_that_counts_up_is_read_as_the_others_show_it_to_be(content, labels, tmp_path):
+    (tmp_path / "t.csv").write_text(content)
+    assert read_table(tmp_path / "t.csv")[1].tolist() == labels

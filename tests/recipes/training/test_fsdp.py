@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from torchbook.recipes.training.ddp import RankError, launch
+from torchbook.recipes.training.ddp import CheckpointError, RankError, launch, sole_run
 from torchbook.recipes.training.fsdp import load_checkpoint, memory_of, save_checkpoint, shard
-from torchbook.recipes.training.fsdp.script import main
+from torchbook.recipes.training.fsdp.script import _run, main
 from torchbook.recipes.training.fsdp.task import BLOCK, Reverser, batch_of, loss_of
 
 GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a GPU for each of 2 ranks")
@@ -93,7 +93,7 @@ def test_two_ranks_then_a_killed_save_then_other_ranks_equal_one_process(device,
 
     with pytest.raises(RankError, match="rank 1 was killed by SIGKILL"):
         launch(resume, tmp_path, True, device=device)
-    assert list(tmp_path.glob(".step-4.unfinished/*.distcp"))
+    assert list(tmp_path.glob(".*/*/step-4/*.distcp"))
     opened = network(seed=2)
     assert load_checkpoint(tmp_path, opened) == 2
     assert_same(opened.state_dict(), model.state_dict())
@@ -115,6 +115,8 @@ def refusals(folder):
     (private / f"step-{dist.get_rank()}").mkdir(parents=True)
     with pytest.raises(FileNotFoundError, match="different checkpoints"):
         load_checkpoint(private, model)
+    with sole_run(folder), pytest.raises(CheckpointError, match="another run is using"):
+        _run(folder, 1, 1)
     stored = model.places.dtype
     return stored, model(batch_of(0)).dtype, model.blocks[0].linear1.weight.to_local().shape
 
@@ -123,6 +125,17 @@ def test_all_ranks_refuse_together_and_a_dtype_is_only_for_computing(tmp_path):
     assert launch(refusals, tmp_path) == [(torch.float32, torch.bfloat16, (16, 8))] * 2
     with pytest.raises(RuntimeError, match="no process group"):
         shard(network(), BLOCK)
+
+
+def shard_with_no_backend_named(folder):
+    dist.destroy_process_group()
+    dist.init_process_group(init_method=f"file://{folder}/meeting", rank=0, world_size=1)
+    return shard(network(), BLOCK).places.device.type
+
+
+def test_a_group_with_no_backend_named_takes_the_device_that_the_machine_has(tmp_path):
+    wanted = "cuda" if torch.cuda.is_available() else "cpu"
+    assert launch(shard_with_no_backend_named, tmp_path, ranks=1) == [wanted]
 
 
 @pytest.mark.parametrize("steps", [0, 2])
@@ -162,6 +175,8 @@ def test_the_latest_is_by_number_and_a_wrong_checkpoint_is_refused(tmp_path):
 
 
 def test_the_script_learns_and_resumes(tmp_path, monkeypatch):
+    tmp_path /= "检查点"
+
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["fsdp", str(tmp_path), "--device=cpu", *words])
         return main()
@@ -169,6 +184,7 @@ def test_the_script_learns_and_resumes(tmp_path, monkeypatch):
     assert run("--steps=3", "--save-every=2") == 0
     # In a process of its own, because ranks print wherever their fork server was first started.
     script = [sys.executable, "-m", main.__module__.removesuffix(".script"), tmp_path]
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # which cannot spell the folder
     printed = subprocess.check_output(
         [*script, "--device=cpu", "--steps=4", "--ranks=1"], text=True
     )
