@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from .adapting import adapters_of, install, new_adapters
+from ...environment.scratch_beside import replacing
+from .adapting import adapters_of, install, new_adapters, unwrapped_modules
 from .layer import LoraLinear, Settings, is_transposed
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -40,7 +40,8 @@ def _weights_of(adapters: dict[str, LoraLinear]) -> dict[str, Tensor]:
 def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Write the adapters of `model` to `folder`, as peft does. The folder appears all at once.
 
-    Raises FileExistsError unless the folder is new or empty. Raises ValueError if the model has no
+    The names are those of the plain model, also if it is compiled or wrapped in DDP. Raises
+    FileExistsError unless the folder is new or empty. Raises ValueError if the model has no
     adapter, or trains a weight that an adapter would not hold.
     """
     adapters, folder = adapters_of(model), Path(folder).resolve()
@@ -54,10 +55,10 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                 f"{name} is being trained, and an adapter would not hold it; save it yourself "
                 "and freeze it, or save the state dict of merge_lora(model)"
             )
-    first = next(iter(adapters.values()))
+    first, (_, bare) = next(iter(adapters.values())), next(unwrapped_modules(model))
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": getattr(model, "name_or_path", None),
+        "base_model_name_or_path": getattr(bare, "name_or_path", None),
         "r": first.settings.rank,
         "lora_alpha": first.settings.alpha,
         "lora_dropout": first.settings.dropout,
@@ -65,14 +66,12 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         "target_modules": "|".join(map(re.escape, adapters)),  # a list would match by endings
         "fan_in_fan_out": is_transposed(first.base_layer),
     }
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
-        (draft := Path(scratch, "adapter")).mkdir()
+    with replacing(folder) as draft:
+        draft.mkdir()
         (draft / _CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         save_file(
             {k: v.contiguous() for k, v in weights.items()}, draft / _WEIGHTS, {"format": "pt"}
         )
-        draft.replace(folder)
 
 
 def _settings(path: Path) -> Settings:

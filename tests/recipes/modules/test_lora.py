@@ -1,8 +1,10 @@
 import copy
 import json
+import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -198,3 +200,60 @@ def test_a_wrong_target_is_answered_with_the_name_of_every_linear_layer():
     model = nn.ModuleDict({"up": nn.Linear(2, 2), "act": nn.Tanh(), "head": nn.Linear(2, 2)})
     with pytest.raises(ValueError, match=r"any of \['head', 'up'\]"):
         add_lora(model, ["query"])
+
+
+@pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "BertForMaskedLM"])
+def test_a_merged_head_stays_merged_when_saved_or_tied_again(kind, tmp_path):
+    kind = getattr(pytest.importorskip("transformers"), kind)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20}
+    model = kind(kind.config_class(**sizes)).eval()
+    head = model.get_output_embeddings()
+    if head.bias is not None:  # BERT ties this too
+        nn.init.normal_(head.bias)
+    add_lora(inner := copy.deepcopy(model), r".*(c_attn|query)")
+    assert merge_lora(inner).config.tie_word_embeddings
+
+    add_lora(model, r"lm_head|.*decoder")
+    merged = merge_lora(as_if_trained(model))
+    merged.save_pretrained(tmp_path)
+    for one in (merged, kind.from_pretrained(tmp_path)):
+        one.tie_weights()
+        torch.testing.assert_close(one(TOKENS).logits, model(TOKENS).logits)
+    assert model.config.tie_word_embeddings and not merged.config.tie_word_embeddings
+
+
+def test_a_tied_head_is_not_merged_where_the_tie_also_scales_the_outputs():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(vocab_size=20, d_model=8, d_ff=8, num_layers=1, num_heads=2)
+    add_lora(model := transformers.T5ForConditionalGeneration(config), ["lm_head"])
+    with pytest.raises(ValueError, match="keep this adapter separate"):
+        merge_lora(model)
+
+
+@pytest.fixture
+def group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/meeting", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_wrappers_leave_no_trace_in_a_saved_adapter(group, tmp_path):
+    def wrapped(model):
+        model[2] = torch.compile(model[2], backend="eager")
+        return torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
+
+    plain = adapted()
+    save_adapter(plain, tmp_path / "plain")
+    save_adapter(wrapped(copy.deepcopy(plain)), tmp_path / "wrapped")
+    for file in (tmp_path / "plain").iterdir():
+        assert (tmp_path / "wrapped" / file.name).read_bytes() == file.read_bytes()
+    other = network()
+    assert load_adapter(wrapped(other), tmp_path / "wrapped") == ["0", "2.0"]
+    torch.testing.assert_close(list(other.parameters()), list(plain.parameters()))
+
+
+def test_a_layer_that_is_only_called_module_keeps_its_name(tmp_path):
+    add_lora(model := nn.ModuleDict({"module": nn.Linear(2, 2)}), ["module"])
+    save_adapter(model, tmp_path)
+    assert "base_model.model.module.lora_A.weight" in load_file(next(tmp_path.glob("*tensors")))
