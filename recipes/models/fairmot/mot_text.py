@@ -5,11 +5,11 @@ import json
 import math
 import os
 import re
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
+from ...environment.scratch_beside import replacing
 from .boxes import Tracks
 
 MAX_FRAME = 1_000_000
@@ -23,6 +23,7 @@ _HEADINGS = (
     r".*height.*|(bb|bbox|box)?h",
 )
 _OTHER_BOXES = r"(bb|bbox|box)?([xy](2|max|c|cent(er|re))|c[xy]|right|bottom)"
+_THOUSANDS = r"[-−+]?[1-9]\d{0,2}[.,]\d{3}"
 
 
 def _text(path: Path) -> str:
@@ -40,7 +41,7 @@ def _fields(line: str) -> list[str]:
     fields = (
         next(csv.reader([line], delimiter=mark, skipinitialspace=True)) if mark else line.split()
     )
-    fields = [field.strip().replace(",", ".") for field in fields]  # beside ; a comma is decimal
+    fields = [field.strip() for field in fields]
     while fields and not fields[-1]:
         fields.pop()
     return fields
@@ -48,7 +49,7 @@ def _fields(line: str) -> list[str]:
 
 def _number(field: str) -> float | None:
     try:
-        return float(field.replace("−", "-"))
+        return float(field.replace("−", "-").replace(",", "."))
     except ValueError:
         return None
 
@@ -68,6 +69,22 @@ def _check_header(fields: list[str]) -> None:
             raise ValueError(
                 f"column {position + 1} is headed {field!r}, but the order must be "
                 + ", ".join(_COLUMNS)
+            )
+
+
+def _check_marks(file: Path, marked: list[tuple[int, str]]) -> None:
+    """In 1,648 the comma is decimal only if other values show that. Beside those, 1.648 is unclear.
+
+    `marked` has the values that hold a comma or a point, each with its line.
+    """
+    unclear = [(line, field) for line, field in marked if re.fullmatch(_THOUSANDS, field)]
+    clear = "".join(field for _, field in marked if not re.fullmatch(_THOUSANDS, field))
+    decimal = {mark for mark in ",." if mark in clear} or {"."}
+    for line, field in unclear:
+        if decimal != {field[-4]}:
+            raise ValueError(
+                f"{file.name}, line {line}: {field!r} could be {_number(field)} or "
+                f"{field[:-4]}{field[-3:]}; save it with decimal points, and no mark for thousands"
             )
 
 
@@ -94,9 +111,11 @@ def read_mot(path: str | os.PathLike[str]) -> Tracks:
 
     Values are parted by commas, spaces, tabs or semicolons. A header, blank lines and # comments
     are skipped. A missing score is 1. Coordinates are kept as written, with no shift by a pixel.
-    Raises ValueError for a bad row, or if the file at `path` is not text or has no row.
+    Raises ValueError for a bad row, for a value such as 1,648 that could mean two numbers, or if
+    the file at `path` is not text or has no row.
     """
     file, rows, columns, headed = Path(path), [], 0, 0
+    marked: list[tuple[int, str]] = []
     for number, line in enumerate(re.split(r"\r\n?|\n", _text(file)), 1):
         try:
             fields = _fields(re.split(r"^\s*#|\s#(?!\S)", line)[0])
@@ -107,6 +126,7 @@ def read_mot(path: str | os.PathLike[str]) -> Tracks:
                 if len(fields) >= 6:
                     _check_header(fields)
                 continue
+            marked += [(number, f) for f in fields[: len(_COLUMNS)] if "," in f or "." in f]
             rows.append(_row(fields, max(headed, 10)))
             if (columns := columns or len(fields)) != len(fields):
                 raise ValueError(f"the first row has {columns} values, and this has {len(fields)}")
@@ -114,6 +134,8 @@ def read_mot(path: str | os.PathLike[str]) -> Tracks:
             raise ValueError(f"{file.name}, line {number}: {error}: {line[:80]!r}") from None
     if headed and not rows and _text(file).strip().count("\n"):
         raise ValueError(f"{file.name} has no row of {', '.join(_COLUMNS[:6])}")
+    if any("," in field for _, field in marked):
+        _check_marks(file, marked)
     table = np.array(rows, float).reshape(-1, 7)
     return Tracks.from_table(table[table[:, 0].argsort(kind="stable")])
 
@@ -129,8 +151,5 @@ def write_mot(tracks: Tracks, path: str | os.PathLike[str], *, overwrite: bool =
         raise FileExistsError(f"{file} exists; pass overwrite=True to replace it")
     corners, sizes = tracks.boxes[:, :2], tracks.boxes[:, 2:] - tracks.boxes[:, :2]
     table = np.column_stack([tracks.frames, tracks.ids, corners, sizes, tracks.scores])
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        draft = Path(folder, "tracks.txt")
-        np.savetxt(draft, table, fmt="%d,%d,%.7g,%.7g,%.7g,%.7g,%.7g,-1,-1,-1")
-        draft.replace(file)
+    with replacing(file) as draft, draft.open("w", encoding="ascii") as text:
+        np.savetxt(text, table, fmt="%d,%d,%.7g,%.7g,%.7g,%.7g,%.7g,-1,-1,-1")

@@ -76,6 +76,26 @@ def test_a_bad_row_is_named(read, row, message):
         read(f"{HEADER}{TEXT}\n{row}".replace("\n", "\r\n"))
 
 
+@pytest.mark.parametrize(
+    ("content", "value"),
+    [
+        ('1,1,"1,648",2,3,4', "1,648"),
+        ("1;1;-1,648;2;3;4", "-1,648"),
+        ("1\t1\t1,648\t2.5\t3\t4", "1,648"),
+        ("1,000;1;5;2;3;4", "1,000"),
+        ("1;1;1.648;2,5;3;4", "1.648"),
+    ],
+)
+def test_a_mark_that_may_part_thousands_is_refused(read, content, value):
+    with pytest.raises(ValueError, match=f"line 2: '{value}' could be .* or -?1"):
+        read(f"\n{content}")
+
+
+@pytest.mark.parametrize("content", ["1;1;1,648;2;3;4\n2;1;5;0,125;3;4", "1,1,1.648,2,3,4"])
+def test_a_mark_that_the_file_shows_to_be_decimal_is_read(read, content):
+    assert read(content).boxes[0, 0] == 1.648
+
+
 @pytest.mark.parametrize("header", ["id,frame,x,y,w,h", "frame,id,x1,y1,x2,y2", ",frame,id,x,y,w"])
 def test_a_header_of_another_layout_is_refused(read, header):
     with pytest.raises(ValueError, match=r"line 1: column . is headed"):
@@ -102,3 +122,10 @@ def test_writing_replaces_nothing_unasked(read, tmp_path):
         write_mot(tracks, path)
     write_mot(tracks, path, overwrite=True)
     assert path.read_text() == TEXT and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_link_stays_and_its_target_is_written(read, tmp_path):
+    tracks, link = read(TEXT.replace(",", " ")), tmp_path / "link.txt"
+    link.symlink_to("boxes.txt")
+    write_mot(tracks, link, overwrite=True)
+    assert link.is_symlink() and (tmp_path / "boxes.txt").read_text() == TEXT
