@@ -66,12 +66,14 @@ def _graphs() -> int:
     return counters["stats"]["unique_graphs"]
 
 
-def _caller(model: Callable[..., Any], signature: Signature, training: bool) -> Callable[[], float]:
+def _caller(model: Any, signature: Signature, training: bool) -> Callable[[], float]:
     """A function that calls `model` on the example, and returns the seconds that it took."""
+    tensors = [*signature.inputs.values(), *model.parameters(), *model.buffers()]
+    devices = {one.device for one in tensors if one.device.type not in ("cpu", "meta")}
 
     def wait() -> None:
-        if any(one.is_cuda for one in signature.inputs.values()):
-            torch.cuda.synchronize()
+        for device in devices:
+            torch.accelerator.synchronize(device)
 
     def timed() -> float:
         inputs = [

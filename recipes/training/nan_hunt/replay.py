@@ -29,9 +29,9 @@ class Moment:
             for name, buffer in module.named_buffers(recurse=False)
             if not nn.parameter.is_lazy(buffer)
         ]
-        gpus = {one.device for one in model.parameters() if one.is_cuda}
+        gpus = {one.device for one in model.parameters() if not (one.is_cpu or one.is_meta)}
         self._cpu = torch.get_rng_state()
-        self._gpus = {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
+        self._gpus = {gpu: torch.get_device_module(gpu).get_rng_state(gpu) for gpu in gpus}
 
     def restore_buffers(self) -> None:
         for module, name, buffer, saved in self._buffers:
@@ -42,7 +42,7 @@ class Moment:
     def restore_generators(self) -> None:
         torch.set_rng_state(self._cpu)
         for gpu, state in self._gpus.items():
-            torch.cuda.set_rng_state(state, gpu)
+            torch.get_device_module(gpu).set_rng_state(state, gpu)
 
 
 class Replay:

@@ -2,12 +2,12 @@
 
 import os
 import pickle
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...environment.scratch_beside import replacing
 from .generators import Generator, global_states, set_global_states, set_state, state_of
 
 _FORMAT = "reproducibility 1"
@@ -34,10 +34,8 @@ def save_run(path: str | os.PathLike[str], /, **parts: Any) -> None:
     for any other part, and for one that could not be loaded again safely.
     """
     states = {name: _state(name, part) for name, part in parts.items()}
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-        with (draft := Path(scratch, "run.pt")).open("wb") as file:
+    with replacing(path) as draft:
+        with draft.open("wb") as file:
             torch.save({"format": _FORMAT, "parts": states, "generators": global_states()}, file)
             file.flush()
             os.fsync(file.fileno())
@@ -46,7 +44,6 @@ def save_run(path: str | os.PathLike[str], /, **parts: Any) -> None:
                 f"the checkpoint could not be loaded again, since it holds {min(unsafe)}; "
                 "store tensors and Python's own numbers"
             )
-        draft.replace(path)
 
 
 def load_run(path: str | os.PathLike[str], /, **parts: Any) -> None:

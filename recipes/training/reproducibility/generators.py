@@ -53,6 +53,7 @@ def global_states() -> dict[str, Any]:
         "numpy": _plain(np.random.get_state(legacy=False)),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        "mps": torch.mps.get_rng_state() if torch.backends.mps.is_available() else None,
     }
 
 
@@ -60,7 +61,11 @@ def set_global_states(states: dict[str, Any]) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
-    torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+    if cuda := states["cuda"][: torch.cuda.device_count()]:
+        torch.cuda.init()  # or the states would wait for CUDA's start, and an earlier seed win
+        torch.cuda.set_rng_state_all(cuda)
+    if states.get("mps") is not None and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(states["mps"])
 
 
 @contextlib.contextmanager

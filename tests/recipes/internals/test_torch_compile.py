@@ -9,7 +9,9 @@ import pytest
 import torch
 from torch import nn
 
+from torchbook.recipes.deploy.compare_models import Signature
 from torchbook.recipes.internals.torch_compile import Cause, compile_report, listening
+from torchbook.recipes.internals.torch_compile.report import _caller
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LOG = logging.getLogger(__name__)
@@ -254,3 +256,15 @@ def test_bad_input_is_refused():
 def test_the_models_own_error_comes_plainly_from_any_example():
     with pytest.raises(RuntimeError, match=r"^mat1 and mat2 shapes cannot be multiplied"):
         compile_report(nn.Linear(4, 2), [X, X.T], backend="eager")
+
+
+def test_the_clock_waits_for_each_gpu_that_holds_a_weight_or_an_input(monkeypatch):
+    def on(index):  # a tensor that only says so
+        kind = type("OnGpu", (torch.Tensor,), {"device": torch.device("cuda", index)})
+        return X.as_subclass(kind)
+
+    waited, model = [], nn.Identity()
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda one: waited.append(one.index))
+    model.register_buffer("far", on(2))
+    _caller(model, Signature(model, on(1)), training=False)()
+    assert sorted(waited) == [1, 1, 2, 2]

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import pickle
 
 import pytest
@@ -118,3 +119,61 @@ def test_bad_choices_are_refused():
         checkpoint_blocks(model, [nn.ReLU()])
     with pytest.raises(ValueError, match="layers is a ModuleList, which is never called"):
         checkpoint_blocks(model, nn.ModuleList)
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+    cache: list
+    beside: object = None
+
+
+class Stateful(nn.Linear):
+    """Changes its argument, a cache inside that, and itself."""
+
+    calls = 0
+
+    def forward(self, batch):
+        self.calls += 1
+        batch.cache.append(super().forward(batch.x))
+        batch.x = nn.functional.dropout(sum(batch.cache) * self.calls).tanh()
+        return batch
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_the_repeat_finds_arguments_and_attributes_as_the_first_pass_did(device):
+    plain = nn.Sequential(Stateful(8, 8), Stateful(8, 8)).to(device)
+    checkpoint_blocks(model := copy.deepcopy(plain), Stateful)
+
+    def step(one):
+        torch.manual_seed(0)
+        batch = one(Batch(torch.randn(5, 8, device=device, requires_grad=True), []))
+        for _ in range(2):
+            batch.x.sum().backward(retain_graph=True)
+        return [weight.grad for weight in one.parameters()], batch.x, batch.cache, one[0].calls
+
+    torch.testing.assert_close(step(model), step(plain), rtol=0, atol=0)
+
+
+def test_a_gpu_that_only_a_dataclass_names_draws_the_same_again(monkeypatch):
+    """A CPU generator stands in for the GPU's."""
+    gpu, generator, draws = torch.device("cuda", 1), torch.Generator(), []
+    generators = {gpu: generator}
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda on: generators[on].get_state())
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda s, on: generators[on].set_state(s))
+
+    class OnGpu(torch.Tensor):
+        device = gpu
+
+    class Noisy(nn.Module):
+        def forward(self, batch):
+            draws.append(torch.rand(3, generator=generator))
+            return batch.x * draws[-1]
+
+    checkpoint_blocks(block := Noisy(), Noisy)
+    batch = Batch(torch.ones(3, requires_grad=True), [], torch.ones(1).as_subclass(OnGpu))
+    loss = block(batch).sum() + torch.rand((), generator=generator)
+    before = generator.get_state()
+    loss.backward()
+    assert len(draws) == 2 and torch.equal(batch.x.grad, draws[0])
+    assert torch.equal(generator.get_state(), before)

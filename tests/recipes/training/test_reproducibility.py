@@ -226,3 +226,45 @@ def test_bad_settings_are_refused():
         ResumableLoader(range(4), 5, drop_last=True)
     with pytest.raises(ValueError, match="seed must be"):
         seed_everything(-1)
+
+
+def test_a_gpus_generator_is_restored_before_cuda_has_started(tmp_path, monkeypatch):
+    """Torch's own lazy start runs here, with a CPU generator standing in for the GPU's."""
+    generator = torch.Generator().manual_seed(1)
+    fresh = {"_queued_calls": [], "_lazy_seed_tracker": type(torch.cuda._lazy_seed_tracker)()}
+    one_gpu = {"default_generators": [generator], "device_count": lambda: 1, "_cudart": object()}
+    for name, value in (fresh | one_gpu | {"_initialized": True}).items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    for name in ("_cuda_init", "_cuda_getDeviceCount"):
+        monkeypatch.setattr(torch._C, name, lambda: 1, raising=False)
+    save_run(tmp_path / "run.pt")
+    wanted = torch.rand(3, generator=generator)
+
+    torch.cuda._initialized = False
+    seed_everything(0)
+    load_run(tmp_path / "run.pt")
+    torch.cuda.init()
+    assert torch.equal(torch.rand(3, generator=generator), wanted)
+
+
+def test_apples_generator_is_saved_and_a_file_without_it_loads(tmp_path, monkeypatch):
+    save_run(tmp_path / "without.pt")
+    generator = torch.Generator()  # stands in
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "_get_default_mps_generator", lambda: generator)
+    save_run(tmp_path / "run.pt")
+    wanted = torch.rand(3, generator=generator)
+    load_run(tmp_path / "run.pt")
+    assert torch.equal(torch.rand(3, generator=generator), wanted)
+    saved = torch.load(tmp_path / "without.pt")
+    del saved["generators"]["mps"]
+    torch.save(saved, tmp_path / "without.pt")
+    load_run(tmp_path / "without.pt")
+
+
+def test_a_link_to_the_checkpoint_stays_a_link(tmp_path):
+    save_run(tmp_path / "run.pt", count={"step": 1})
+    (tmp_path / "latest.pt").symlink_to("run.pt")
+    save_run(tmp_path / "latest.pt", count={"step": 2})
+    load_run(tmp_path / "run.pt", count=(count := {}))
+    assert count == {"step": 2} and (tmp_path / "latest.pt").is_symlink()
