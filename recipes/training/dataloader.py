@@ -170,7 +170,10 @@ def _rebuilt(like: Any, fields: dict[Any, Any]) -> Any:
 
 
 class Sharded(IterableDataset[Item]):
-    """Each item of `source` once in all, over every DataLoader worker of every rank.
+    """The items of `source`, dealt out over every DataLoader worker of every rank.
+
+    All ranks get equally many, or DDP would wait for ever: those that would be one short repeat the
+    last item. To score each item exactly once, pass `pad=False`, and use no DDP wrapper.
 
     `source` must give the same order wherever it is iterated. Make this after `init_process_group`:
     a spawned worker has no process group to ask for its rank. To do without a group, give both
@@ -179,7 +182,12 @@ class Sharded(IterableDataset[Item]):
     """
 
     def __init__(
-        self, source: Iterable[Item], *, rank: int | None = None, world_size: int | None = None
+        self,
+        source: Iterable[Item],
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        pad: bool = True,
     ) -> None:
         if isinstance(source, Iterator):
             raise TypeError("an iterator is empty after one epoch; pass what it was made from")
@@ -188,9 +196,17 @@ class Sharded(IterableDataset[Item]):
             rank, world_size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
         if rank is None or world_size is None or not 0 <= rank < world_size:
             raise ValueError(f"need 0 <= rank < world_size, and got {rank} and {world_size}")
-        self.source, self.rank, self.world_size = source, rank, world_size
+        self.source, self.rank, self.world_size, self.pad = source, rank, world_size, pad
+
+    def _of_this_rank(self) -> Iterator[Item]:
+        # An item is handed on before the next is read, since a source may reuse its buffer.
+        place = self.world_size - 1
+        for place, item in zip(itertools.cycle(range(self.world_size)), self.source):
+            if place == self.rank:
+                yield item
+        if self.pad and place < self.rank:
+            yield item
 
     def __iter__(self) -> Iterator[Item]:
-        ours = itertools.islice(self.source, self.rank, None, self.world_size)
-        worker = get_worker_info()
+        ours, worker = self._of_this_rank(), get_worker_info()
         return itertools.islice(ours, worker.id, None, worker.num_workers) if worker else ours

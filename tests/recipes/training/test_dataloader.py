@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from torchbook.recipes.training.dataloader import RaggedCollate, Sharded, pad_stack
 
@@ -111,9 +111,18 @@ def test_an_error_names_the_field(pad, samples, message):
 @pytest.mark.parametrize(("workers", "ranks"), [(0, 1), (0, 3), (3, 1), (2, 2)])
 def test_each_item_comes_once_in_every_epoch(workers, ranks):
     for rank in range(ranks):
-        shard = Sharded(range(11), rank=rank, world_size=ranks)
+        shard = Sharded(range(11), rank=rank, world_size=ranks, pad=False)
         loader = DataLoader(shard, batch_size=None, num_workers=workers)
         assert list(loader) == list(loader) == list(range(rank, 11, ranks))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+def test_all_ranks_get_as_many_items_as_from_torchs_sampler(ranks):
+    for count in range(12):
+        shards = [list(Sharded(range(count), rank=r, world_size=ranks)) for r in range(ranks)]
+        assert set(map(len, shards)) == {len(DistributedSampler(range(count), ranks, 0))}
+        dealt = [item for turn in zip(*shards, strict=True) for item in turn]
+        assert dealt[:count] == list(range(count)) and set(dealt[count:]) <= {count - 1}
 
 
 def test_under_spawn():
