@@ -1,6 +1,5 @@
 """Run a step on tensors that have a shape and no memory, and add up what would be alive."""
 
-import warnings
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -98,12 +97,16 @@ def estimate_step(
     `example` is a tensor, a tuple of arguments or a dict of them; `batch_size` replaces the length
     of its first axis. `loss(model, *example)` runs the forward pass, and is the place for autocast.
     `accumulate` is the number of such batches between updates. `optimizer` makes the optimizer from
-    a list of parameters. Raises ValueError if the step needs real values, and not only shapes.
+    a list of parameters. Raises ValueError if the step needs real values, and not only shapes,
+    or has a fused recurrent layer.
     """
     step = Step(model, example, batch_size, loss, optimizer, accumulate)
-    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-        message = "a fused recurrent kernel's workspace is not counted; use measure_step"
-        warnings.warn(message, stacklevel=2)
+    fused = nn.LSTM if step.device.type == "cpu" else nn.RNNBase
+    if any(isinstance(module, fused) for module in model.modules()):
+        raise ValueError(
+            "a fused recurrent kernel hides its activations, so an estimate would be several times "
+            "too low; use measure_step at two small batch sizes"
+        )
     try:
         with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), _Ledger() as ledger:
             phases = _train(step, ledger)

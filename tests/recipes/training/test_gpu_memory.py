@@ -93,9 +93,12 @@ def test_the_model_and_the_random_state_are_untouched(function):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_recurrent_model_gets_a_warning():
-    with pytest.warns(UserWarning, match="workspace is not counted"):
-        estimate_step(nn.LSTM(4, 4), torch.zeros(2, 1, 4))
+def test_a_recurrent_model_is_refused_where_its_kernel_hides_memory():
+    x = torch.zeros(5, 8, 4)
+    with pytest.raises(ValueError, match="use measure_step"):
+        estimate_step(nn.LSTM(4, 32), x)
+    gru = nn.GRU(4, 32)
+    assert estimate_step(gru, x).peak == pytest.approx(measure_step(gru, x), rel=0.02)
 
 
 def test_measuring_is_silent():
