@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...environment.scratch_beside import scratch_beside
 from ..compare_models import Close, Kind, outputs_of
 from ..onnx_compare import Mismatch
 from ..onnx_export import save
@@ -52,6 +53,7 @@ class Converted:
     checked_at: tuple[str, ...] = ()
     error: float = 0.0
     """The largest, as a share of its output's scale."""
+    small_integers: bool = False
 
     @property
     def files(self) -> list[Path]:
@@ -59,8 +61,15 @@ class Converted:
         return [self.folder / name for name in _PACKAGES_AND_FILES[self.runtime][1]]
 
     def run(self, inputs: Any) -> Arrays:
-        """As `Session.run`. It starts a process each time: it is for checking, not for serving."""
-        return self._run_all([self._arrays(inputs)])[0]
+        """As `Session.run`. It starts a process each time: it is for checking, not for serving.
+
+        Raises ValueError for an integer beyond 2**24, if `convert` was told that there is none.
+        """
+        arrays = self._arrays(inputs)
+        for value, array in zip(self.inputs, arrays, strict=False) if self.small_integers else ():
+            if array.dtype.kind in "iu" and (abs(array.astype(float)) > 2**24).any():
+                raise ValueError(f"{value.name} is beyond 2**24, which small_integers rules out.")
+        return self._run_all([arrays])[0]
 
     def _arrays(self, inputs: Any) -> Arrays:
         return list(named_inputs(inputs, self.inputs).values())
@@ -109,6 +118,8 @@ def _checked(
         )
     except Mismatch as mismatch:
         message = f"{model.runtime} converted and ran it, but {mismatch}"
+        if any(kind.words in message for kind in _LARGE_INTEGERS):
+            message += ". If no integer of yours is beyond 2**24, pass small_integers=True"
         raise Mismatch(mismatch.kind, message) from None
     return dataclasses.replace(model, checked_at=original.checked_at, error=error)
 
@@ -129,14 +140,16 @@ def convert(
     sizes: Mapping[str, int] | None = None,
     ranges: Ranges | None = None,
     tolerance: float | None = None,
+    small_integers: bool = False,
     timeout: float = 600,
 ) -> Converted:
     """Fill the new `folder` with a model that matches `file` in ONNX Runtime, or leave no trace.
 
     Raises `ConversionError` if a tool fails, and `Mismatch` if it succeeds and is wrong. Without
     `examples`, random inputs are used. Every free axis must run at two sizes, unless `sizes` fixes
-    it. These runtimes may compute integers in 32 bits or in floats, and integers beyond 2**24 are
-    tried only if an example holds one. `timeout` is in seconds, for each child process.
+    it. These runtimes may compute integers in 32 bits or in floats, so large ones are tried too,
+    unless `small_integers` promises that none is beyond 2**24. `timeout` is in seconds, for each
+    child process.
 
     A TensorRT engine accepts only sizes between the least and the greatest that were tried.
     `ranges`, such as {"batch": (1, 64)}, widens that. Only `examples` add sizes that are checked.
@@ -151,22 +164,21 @@ def convert(
     model = load_model(source)
     fix_axes(model, sizes or {})
     _require(runtime)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".convert-", dir=target.parent) as scratch:
+    with scratch_beside(target) as work:
         # Converters write beside their input, so they are given a copy.
-        work, kept = Path(scratch), Path(scratch, "kept")
         copy = save(model, work / "model.onnx")[0]
-        original = Original(copy, source, examples, skip=_LARGE_INTEGERS)
+        original = Original(copy, source, examples, skip=_LARGE_INTEGERS if small_integers else ())
         summary = original.summary
         for value in (*summary.inputs, *summary.outputs):
             if " " in value.dtype or value.dtype == "string":
                 raise ValueError(f"Only tensors of numbers can be passed, and it has {value}.")
         staged = Converted(runtime, work, summary.inputs, summary.outputs, timeout)
         staged = _checked(staged, original, tolerance, ranges or {})
-        kept.mkdir()
+        (kept := work / "kept").mkdir()
         for made in staged.files:
             made.rename(kept / made.name)
         if target.exists():
             target.rmdir()
+        target.parent.mkdir(parents=True, exist_ok=True)
         kept.rename(target)
-    return dataclasses.replace(staged, folder=target)
+    return dataclasses.replace(staged, folder=target, small_integers=small_integers)

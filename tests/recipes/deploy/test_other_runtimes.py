@@ -94,11 +94,18 @@ def test_matches_pytorch_at_an_unseen_size_and_calls_nobody(file, tmp_path, monk
 
 
 @pytest.mark.parametrize("runtime", ON_CPU[:2])
-def test_integers_come_back_in_the_declared_type(file, tmp_path, runtime):
+def test_narrowed_integers_are_refused_and_small_ones_come_back_as_declared(
+    file, tmp_path, runtime
+):
     source = file("(int64[N] x) => (int64[N] y) <int64 k = {3}> { y = Mul(x, k) }")
     (tmp_path / "empty").mkdir()
-    (result,) = convert(source, runtime, tmp_path / "empty").run(np.arange(5))
+    with pytest.raises(Mismatch, match=r"integers beyond .* pass small_integers=True"):
+        convert(source, runtime, tmp_path / "empty")
+    converted = convert(source, runtime, tmp_path / "empty", small_integers=True)
+    (result,) = converted.run(np.arange(5))
     assert result.dtype == np.int64 and result.tolist() == [0, 3, 6, 9, 12]
+    with pytest.raises(ValueError, match="x is beyond 2"):
+        converted.run(np.array([-(2**24) - 1]))
 
 
 @needs("MNN")
