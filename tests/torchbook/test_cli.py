@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -52,3 +53,24 @@ def test_an_unknown_name_gets_the_nearest(words, suggestion, capsys):
     assert main(words) == 2
     out, error = capsys.readouterr()
     assert (out, suggestion in error, error.count("\n")) == ("", True, 1)
+
+
+def test_names_that_the_output_cannot_spell_are_escaped_and_json_stays_whole(tmp_path):
+    def run(*words):
+        result = python("-m", "torchbook", *words, cwd=tmp_path, env=env)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert r"\u9879\u76ee" in run("copy", "masked_select", "项目")
+    assert (tmp_path / "项目" / "masked_select.py").exists()
+    (tmp_path / "日志😀.log").write_text("IndexError: Target 3 is out of bounds.")
+    assert json.loads(run("why", "--json", "日志😀.log"))[0]["log"] == "日志😀.log"
+
+
+def test_a_model_may_print_what_the_output_cannot_spell(tmp_path):
+    (tmp_path / "模型.py").write_text("def build():\n    print('载入')\n    exit()", "utf-8")
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    words = ["export", "模型.py:build", "-o", "out.onnx"]
+    said = python("-m", "torchbook", *words, cwd=tmp_path, env=env).stderr
+    assert r"\u8f7d\u5165" in said and "UnicodeEncodeError" not in said

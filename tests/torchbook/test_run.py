@@ -80,6 +80,15 @@ def test_a_bad_parameter_file_names_the_cause(content, message, tmp_path):
         read_parameter_file(tmp_path / "p")
 
 
+@pytest.mark.parametrize("escaped", [True, False])
+def test_a_json_file_is_read_as_json_reads_it(escaped, tmp_path):
+    given = {"name": "😀 图/\\ \t \x7f \x85 \u2028 end"}
+    (tmp_path / "p").write_text(json.dumps(given, ensure_ascii=escaped, indent="\t"), "utf-8")
+    assert typed_parameters(read_parameter_file(tmp_path / "p").items(), DEFAULTS) == given
+    with pytest.raises(UsageError, match="name must be text"):
+        typed_parameters([("name", "half of one: \ud83d")], DEFAULTS)
+
+
 def test_null_in_quotes_is_text(tmp_path):
     (tmp_path / "p").write_text('{"name": "null"}')
     assert read_parameter_file(tmp_path / "p") == {"name": "null"}

@@ -12,6 +12,8 @@ from torchbook.errors import UsageError, nearest
 
 MAX_FILE_BYTES = 1_000_000
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
+# What JSON takes as it stands, and YAML refuses or reads as the end of a line.
+_JSON_TO_YAML = {code: f"\\u{code:04x}" for code in [*range(0x7F, 0xA0), 0x2028, 0x2029]} | {9: " "}
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -34,7 +36,8 @@ def _convert(value: Any, default: Any) -> Any:
         raise ValueError(value)
     if isinstance(default, bool):
         return _TRUTH[value.strip().lower()]
-    return type(default)(value)
+    # JSON escapes an emoji as two halves, which YAML leaves apart.
+    return type(default)(value.encode("utf-16", "surrogatepass").decode("utf-16"))
 
 
 def _is_null(node: yaml.Node) -> bool:
@@ -53,7 +56,7 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is neither UTF-8 nor UTF-16 text; save it as UTF-8.") from None
     if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not
+        text = text.translate(_JSON_TO_YAML)
     try:
         root = yaml.compose(text, yaml.BaseLoader)
         values = root and yaml.BaseLoader("").construct_document(root)

@@ -41,14 +41,18 @@ def kill_tree(worker: psutil.Process) -> None:
 @contextlib.contextmanager
 def _worker(job: Job) -> Iterator[tuple[psutil.Popen, "queue.Queue[str]"]]:
     """The worker and its lines, an empty one at the end. Afterwards all that it started is dead."""
+    # Probes are small, and threads that spin between them crawl on a busy machine.
+    env = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "TMPDIR": job["scratch"]}
+    # The pipes carry ASCII, but the user's code may print what the terminal's encoding lacks.
+    encoding = env.get("PYTHONIOENCODING", "").partition(":")[0]
+    env["PYTHONIOENCODING"] = f"{encoding}:backslashreplace"
     process = psutil.Popen(
         [sys.executable, "-P", "-m", "torchbook.worker"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        # Probes are small, and threads that spin between them crawl on a busy machine.
-        env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "TMPDIR": job["scratch"]},
+        env=env,
     )
     lines: queue.Queue[str] = queue.Queue()
 

@@ -71,5 +71,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         lines += [f"  Fix: {one['fix']}", f"  Page: {one['topic']}"]
     lines += ["", "Something is broken." if broken else "Nothing was found broken."]
     encoding = sys.stdout.encoding or "ascii"
-    print("\n".join(lines).encode(encoding, "replace").decode(encoding))
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
     return int(broken)
