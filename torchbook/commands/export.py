@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 from torchbook.errors import UsageError
@@ -66,7 +68,7 @@ def _run(job: dict[str, Any]) -> dict[str, Any]:
     stalled = any(one["id"] == "export-timeout" for one in event["report"]["findings"])
     if stalled and event["report"]["verdict"] == "refused" and len(job["exporters"]) > 1:
         retry = supervise(job | {"exporters": job["exporters"][1:]}, start)
-        return retry if retry.get("staged") else event
+        return retry if retry.get("report", {}).get("files") else event
     return event
 
 
@@ -107,7 +109,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"-o takes a file name that ends in .onnx, not {str(output)!r}.")
     folder = output if is_folder else output.parent
     job = {"task": "export", "model": model, "output": str(output), **_options(arguments)}
-    with staging(folder) as scratch:
+    with staging(folder if is_folder else Path(os.path.realpath(output)).parent) as scratch:
         event = _run(job | {"scratch": str(scratch), "folder": str(folder)})
         move_in(event, folder)
     print(json.dumps(event["report"], indent=2) if arguments.json else event["text"])

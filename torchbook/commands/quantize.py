@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import time
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
     job = {name: getattr(arguments, name) for name in _PASSED_ON}
     job["options"] = {name: getattr(arguments, name) for name in ("goal", "time_limit", "threads")}
     job |= {"task": "quantize", "name": output.name, "folder": str(output.parent)}
-    with staging(output.parent) as scratch:
+    with staging(Path(os.path.realpath(output)).parent) as scratch:
         event = supervise(job | {"scratch": str(scratch)}, time.monotonic())
         if "lost" in event:
             raise UsageError(f"no file was written: the worker {event['lost']}.")

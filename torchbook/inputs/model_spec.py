@@ -133,6 +133,24 @@ def load_pretrained(
         raise InputError(str(error)) from error
 
 
+def _fault_of(result: Any) -> str:
+    import torch
+
+    def kind(value: Any) -> str:
+        return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+
+    match result:
+        case [torch.nn.Module()] | torch.nn.Module():
+            return "it returned the model without an example"
+        case [torch.nn.Module(), *examples]:
+            number, bad = next((n, e) for n, e in enumerate(examples, 1) if not is_example(e))
+            advice = ", which torch.as_tensor converts" * hasattr(bad, "__array__")
+            return f"example {number} is of type {kind(bad)}{advice}"
+        case [first, *_]:
+            return f"its first value is of type {kind(first)}, and no torch.nn.Module"
+    return f"it returned a value of type {kind(result)}"
+
+
 def call_spec(spec: str) -> tuple[Any, list[Any]]:
     """The model and its examples."""
     import torch
@@ -146,5 +164,5 @@ def call_spec(spec: str) -> tuple[Any, list[Any]]:
     function = split_spec(spec)[1]
     raise InputError(
         f"{function}() must return (model, example), where the example is a tensor, a tuple of "
-        f"arguments or a dict of keyword arguments; it returned a {type(result).__name__}."
+        f"arguments or a dict of keyword arguments; {_fault_of(result)}."
     )

@@ -15,10 +15,17 @@ def as_json(record: Any) -> dict[str, Any]:
     return dataclasses.asdict(record, dict_factory=fields)
 
 
-def staged_event(report: Any, folder: Path) -> dict[str, Any]:
-    """The worker's last event, for a report whose files the command will move to `folder`."""
-    from torchbook.recipes.deploy.onnx_export import superseded_weights
+def final_event(report: Any) -> dict[str, Any]:
+    """The worker's last event, for a report that leaves the command nothing to move."""
+    return {"report": as_json(report), "text": str(report), "staged": []}
 
-    moved = dataclasses.replace(report, files=[folder / file.name for file in report.files])
-    stale = [old for file in moved.files for old in superseded_weights(file)]
-    return {"report": as_json(moved), "text": str(moved), "staged": report.files, "stale": stale}
+
+def staged_event(report: Any, folder: Path) -> dict[str, Any]:
+    """The worker's last event, for one model's files, which the command will move to `folder`."""
+    from torchbook.recipes.deploy.onnx_export import published_paths, superseded_weights
+
+    if not report.files:
+        return final_event(report)
+    path = folder / report.files[0].name
+    moved = dataclasses.replace(report, files=published_paths(report.files, path))
+    return final_event(moved) | {"staged": report.files, "stale": superseded_weights(path)}

@@ -8,12 +8,22 @@ source paths, and appears atomically.
 
 from .checked import export
 from .exporters import Exporter, quietly, to_onnx
-from .saving import publish, save, staging_folder, strip_source_paths, superseded_weights
+from .saving import (
+    destination_of,
+    publish,
+    published_paths,
+    save,
+    staging_folder,
+    strip_source_paths,
+    superseded_weights,
+)
 
 __all__ = [
     "Exporter",
+    "destination_of",
     "export",
     "publish",
+    "published_paths",
     "quietly",
     "save",
     "staging_folder",

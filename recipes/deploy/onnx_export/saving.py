@@ -4,7 +4,8 @@ import contextlib
 import glob
 import mmap
 import os
-import tempfile
+import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +14,12 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ...environment.scratch_beside import replacing, scratch_beside
+
 SINGLE_FILE_BYTES = 1_900_000_000
 """Protocol buffers stop at 2 GiB; heavier weights go to a second file."""
 _PARTS = ("graph", "functions", "node", "attribute", "g", "graphs", "initializer", "value_info")
+_IN_HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/")
 
 
 def _strip(message: Any) -> None:
@@ -59,17 +63,36 @@ def save(model: ir.Model | onnx.ModelProto, path: Path) -> list[Path]:
     return files
 
 
+def destination_of(path: str | os.PathLike[str]) -> Path:
+    """The file that a write to `path` replaces: for a symbolic link, what it points to.
+
+    Raises PermissionError if that is in Hugging Face's cache, or if a link points to a read-only
+    file or to a file of another kind.
+    """
+    path, real = Path(path), Path(os.path.realpath(path))
+    if _IN_HUB_CACHE.search(real.as_posix()):
+        raise PermissionError(f"{path} leads into Hugging Face's cache; name another output")
+    if path.is_symlink() and os.path.lexists(real) and not real.is_dir():
+        # Tools such as DVC and git-annex link to read-only files, which they name by content.
+        is_alike = real.is_file() and real.suffix.lower() == path.suffix.lower()
+        if not (is_alike and real.stat().st_mode & 0o222):
+            kind = f"no writable {path.suffix} file"
+            raise PermissionError(f"{path} links to {real}, which is {kind}; name another output")
+    return real
+
+
 @contextlib.contextmanager
 def staging_folder(path: Path) -> Iterator[Path]:
     """A temporary folder from which files can be renamed to `path`.
 
-    It is removed at the end of the `with` block. Raises IsADirectoryError if `path` is a folder.
+    It is removed at the end of the `with` block, or by a later run if this one is killed. Raises
+    IsADirectoryError if `path` is a folder, and PermissionError as `destination_of` does.
     """
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name the ONNX file to write")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
-        yield Path(folder)
+    (real := destination_of(path)).parent.mkdir(parents=True, exist_ok=True)
+    with scratch_beside(real) as folder:
+        yield folder
 
 
 def _names(file: Path, name: str) -> bool:
@@ -79,21 +102,34 @@ def _names(file: Path, name: str) -> bool:
 
 def superseded_weights(path: Path) -> list[Path]:
     """The weights that `save` wrote for the model now at `path`, if no other model reads them."""
-    ours = path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data")
-    models = {path, *path.parent.glob("*.onnx*")}
-    models = {m for m in models if m.suffix != ".data" and m.is_file() and m.stat().st_size}
-    return [file for file in ours if [m for m in models if _names(m, file.name)] == [path]]
+    real = path.resolve() if path.is_symlink() else path
+    patterns = (f"{glob.escape(name)}.{'[0-9a-f]' * 8}.data" for name in {path.name, real.name})
+    ours = [file for pattern in patterns for file in real.parent.glob(pattern)]
+    models = {m.resolve() for m in (real, *real.parent.glob("*.onnx*")) if m.is_file()}
+    models = {m for m in models if m.suffix != ".data" and m.stat().st_size}
+    return [
+        file for file in ours if {m for m in models if _names(m, file.name)} == {real.resolve()}
+    ]
+
+
+def published_paths(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:
+    """Where `publish` puts `files`. If `path` is a link, a model with weights is named by its
+    target, because a runtime looks for them beside the path that it is given."""
+    real = destination_of(path)
+    model = real if files[1:] and Path(path).is_symlink() else Path(path)
+    return [model, *(model.with_name(file.name) for file in files[1:])]
 
 
 def publish(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:
     """Move the `files` that `save` wrote to `path`, and return their new paths.
 
     The model is moved last, so an older one works until then. The weights that only the older one
-    read are removed.
+    read are removed. A symbolic link stays, and its target is replaced, as `destination_of` allows.
     """
-    (model, *weights), stale = files, superseded_weights(Path(path))
-    moved = [file.replace(Path(path).with_name(file.name)) for file in weights]
-    published = [model.replace(path), *moved]
-    for file in stale:
+    published, stale = published_paths(files, path), superseded_weights(Path(path))
+    for file, target in reversed(list(zip(files, published, strict=True))):
+        with replacing(target) as draft:
+            shutil.move(file, draft)
+    for file in {*stale} - {*published}:
         file.unlink()
     return published

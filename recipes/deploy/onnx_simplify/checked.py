@@ -120,5 +120,5 @@ def simplify(
             files, largest = _attempt(model, original, path, simplifier, Close(tolerance))
         except Mismatch as mismatch:
             rolled_back = str(mismatch)
-        publish(files, target)
-    return Simplified(before, summarize(target), original.checked_at, largest, rolled_back)
+        written = publish(files, target)[0]
+    return Simplified(before, summarize(written), original.checked_at, largest, rolled_back)

@@ -8,6 +8,7 @@ Vision and speech models need `photos` or `sounds` to make their examples from.
 
 from .examples import TEXTS
 from .exporting import export_pretrained
+from .folders import publish_folder
 from .loading import Pretrained, load_pretrained
 
-__all__ = ["TEXTS", "Pretrained", "export_pretrained", "load_pretrained"]
+__all__ = ["TEXTS", "Pretrained", "export_pretrained", "load_pretrained", "publish_folder"]

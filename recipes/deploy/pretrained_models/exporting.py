@@ -1,35 +1,62 @@
 """Export a loaded model to a file, or to a folder that optimum and Transformers.js read."""
 
-import filecmp
 import os
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...environment.scratch_beside import scratch_beside
+from ..onnx_export import destination_of, publish
 from ..verified_export import Report, verified_export
-from ..verified_generation import verified_generation
+from ..verified_generation import DECODER, ENCODER, verified_generation
+from .companions import save_companions
+from .examples import fitted
+from .folders import Folder, publish_folder
 from .fusing import fuse
 from .loading import Pretrained
 
 TIME_LIMIT = 600
-_EXPORTS = ("model.onnx", "encoder_model.onnx")
 
 
-def _new_companions(pretrained: Pretrained, staging: Path, folder: Path) -> list[Path]:
-    """An older export's config and tokenizer are replaced with it. Nobody else's are."""
-    for companion in pretrained.companions:
-        companion.save_pretrained(staging)
-    files = [file for file in sorted(staging.iterdir()) if file.is_file()]
-    source = Path(getattr(pretrained.model, "name_or_path", "") or staging)
-    if source.resolve() == folder.resolve():
-        return [file for file in files if not (folder / file.name).exists()]
-    is_checkpoint = any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
-    if is_checkpoint or not any((folder / name).exists() for name in _EXPORTS):
-        for file in files:
-            if (old := folder / file.name).exists() and not filecmp.cmp(file, old, shallow=False):
-                raise FileExistsError(f"{old} is not from an export; choose another folder")
-    return files
+def _has_two_files(pretrained: Pretrained) -> bool:
+    return pretrained.generates and getattr(pretrained.model.config, "is_encoder_decoder", False)
+
+
+def _folder(pretrained: Pretrained, path: Path, scratch: Path) -> Folder:
+    plain = save_companions(pretrained.companions, scratch)
+    companions = {file.name: file for file in sorted(scratch.iterdir()) if file.is_file()}
+    models = [ENCODER, DECODER] if _has_two_files(pretrained) else ["model.onnx"]
+    source = Path(getattr(pretrained.model, "name_or_path", "") or scratch)
+    return Folder(path, models, companions, plain, source.resolve() == path.resolve())
+
+
+def _export(pretrained: Pretrained, file: Path, fused: bool, options: dict[str, Any]) -> Report:
+    model, notes = pretrained.model, [*pretrained.notes]
+    # The legacy exporter is several times faster on these models, and its files are verified too.
+    options = {"exporters": ("legacy", "dynamo"), "time_limit": TIME_LIMIT, **options}
+    options.setdefault("dynamic", "auto")
+    if pretrained.generates and options["dynamic"] != "auto" and not _has_two_files(pretrained):
+        notes.append("The file reads a whole text at once, as a cache needs axes of its own.")
+        pretrained = replace(pretrained, companions=[])
+    if pretrained.generates:
+        given = ["dynamic"] * (options.pop("dynamic") != "auto")
+        if given := given + [name for name in ("ranges", "state") if name in options]:
+            raise ValueError(
+                "this model is exported with a cache that grows at each step, and so has its own "
+                f"axes and state; drop {given[0]}"
+            )
+        path = file.parent if _has_two_files(pretrained) else file
+        report = verified_generation(model, pretrained.examples[0], path, **options)
+    else:
+        examples = fitted(model, pretrained.examples, options["dynamic"], options.get("ranges"))
+        pretrained = replace(pretrained, examples=examples)
+        report = verified_export(model, examples[0], file, more_examples=examples[1:], **options)
+    notes += report.notes
+    if fused and report.files:
+        is_whole = report.verdict == "verified" and report.files == [file]
+        whole_only = "Not fused: that needs one verified file, under 1.9 GB."
+        notes.append(fuse(pretrained, file) if is_whole else whole_only)
+    return replace(report, notes=notes)
 
 
 def export_pretrained(
@@ -42,42 +69,37 @@ def export_pretrained(
 ) -> Report:
     """Export `pretrained`, from `load_pretrained`, and return the report of verifying it.
 
-    A `path` that does not end in .onnx is a folder, which also gets the config and the tokenizer or
-    processor. A model that generates text is exported with a cache.
+    A `path` that does not end in .onnx is a folder, which also gets the config, the tokenizer or
+    processor, and a record of these files. A model that generates text is exported with a cache,
+    unless it is a decoder and `dynamic` names its axes.
 
     `options` are those of `verified_export`; here `dynamic` is "auto" unless it is given. With
     `fused`, ONNX Runtime's fused operators are used if they verify and measure faster. With
-    `staging`, the files are left in that folder, for the caller to move to `path`.
+    `staging`, the files are left in that folder, for the caller to move to `path`, as
+    `publish_folder` does.
 
-    Raises ValueError for axes or a state on a model that generates, or for an encoder-decoder
-    without a folder. Raises FileExistsError rather than replace a file that is not from an export.
+    Raises ValueError for axes or a state on a model with a cache, or for an encoder-decoder without
+    a folder. Raises FileExistsError rather than replace or remove a file in a folder that is not
+    from an export, or has been changed since.
     """
-    path, model, (example, *more) = Path(path), pretrained.model, pretrained.examples
+    path = Path(path)
     is_folder = path.suffix.lower() != ".onnx"
-    folder = path if is_folder else path.parent
-    target = Path(staging or folder)
-    # The legacy exporter is several times faster on these models, and its files are verified too.
-    options = {"exporters": ("legacy", "dynamo"), "time_limit": TIME_LIMIT, **options}
-    with tempfile.TemporaryDirectory() as scratch:
-        companions = _new_companions(pretrained, Path(scratch), folder) if is_folder else []
-        file = target / ("model.onnx" if is_folder else path.name)
-        if not pretrained.generates:
-            options.setdefault("dynamic", "auto")
-            report = verified_export(model, example, file, more_examples=more, **options)
-        elif given := [name for name in ("dynamic", "ranges", "state") if name in options]:
-            raise ValueError(f"a model that generates has its own axes and state; drop {given[0]}")
-        elif not getattr(model.config, "is_encoder_decoder", False):
-            report = verified_generation(model, example, file, **options)
-        elif is_folder:
-            report = verified_generation(model, example, target, **options)
-        else:
-            raise ValueError("an encoder-decoder becomes two files, so name a folder for them")
-        notes, written = pretrained.notes + report.notes, []
-        if fused and report.files:
-            is_whole = report.verdict == "verified" and report.files == [file]
-            whole_only = "Not fused: that needs one verified file, under 1.9 GB."
-            notes.append(fuse(pretrained, file) if is_whole else whole_only)
-        for companion in companions if report.files else ():
-            (partial := target / f".{companion.name}.part").write_bytes(companion.read_bytes())
-            written.append(partial.replace(target / companion.name))
-    return replace(report, files=report.files + written, notes=notes)
+    if _has_two_files(pretrained) and not is_folder:
+        raise ValueError("an encoder-decoder becomes two files, so name a folder for them")
+    name, real = "model.onnx" if is_folder else path.name, destination_of(path)
+    with scratch_beside(
+        Path(staging or (real if is_folder else real.parent), "any file")
+    ) as scratch:
+        folder = _folder(pretrained, path, scratch / "companions") if is_folder else None
+        if folder:
+            folder.check()
+        work = Path(staging or scratch)
+        report = _export(pretrained, work / name, fused, options)
+        if not report.files:
+            return report
+        if not folder:
+            return report if staging else replace(report, files=publish(report.files, path))
+        files, kept = folder.stage(report.files, work)
+        notes = [f"The folder keeps its own {', '.join(kept)}."] * bool(kept)
+        files = files if staging else publish_folder(files, path)
+        return replace(report, files=files, notes=notes + report.notes)

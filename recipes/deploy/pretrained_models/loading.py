@@ -3,25 +3,28 @@
 # Needs from pip: transformers timm
 import contextlib
 import copy
-import importlib
 import inspect
-import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import nn
 
-from ..compare_models import causes_of, map_tensors
+from ..compare_models import map_tensors
+from .checkpoints import check_weights
 from .examples import Preprocessor, Sound, batches, random_tokens
+from .sources import Source, from_the_hub, library
 
 Progress = Callable[[str], object]
 _TAKES = {"input_ids": "texts", "pixel_values": "photos"}
 _TAKES |= {"input_values": "sounds", "input_features": "sounds"}
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json")
+_SETTINGS = [
+    f"{one}_config.json" for one in ("tokenizer", "preprocessor", "processor", "generation")
+]
 
 
 @dataclass(frozen=True)
@@ -42,37 +45,6 @@ class Pretrained:
         return bool(self.companions and getattr(self.model, "can_generate", bool)())
 
 
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        extra = "pip install 'torchbook[pretrained]'"
-        raise ImportError(f"this model needs {error.name}: {extra}") from None
-
-
-@contextlib.contextmanager
-def _from_the_hub(name: str) -> Iterator[None]:
-    hub = _library("huggingface_hub.errors")
-    reasons = {
-        hub.GatedRepoError: "is gated: accept its terms on its page, then run `hf auth login`",
-        hub.RepositoryNotFoundError: "does not exist on Hugging Face, or is private",
-        hub.LocalEntryNotFoundError: "is not in the cache, and Hugging Face cannot be reached",
-        hub.EntryNotFoundError: "does not exist on Hugging Face, or lacks a file that is needed",
-        hub.HFValidationError: "is neither a folder nor a name of the form OWNER/NAME",
-    }
-    try:
-        yield
-    except Exception as error:
-        causes = causes_of(error)
-        for kind, reason in reasons.items():
-            if any(isinstance(one, kind) for one in causes):
-                answers = [one for one in causes if isinstance(one, hub.HfHubHTTPError)]
-                if kind is hub.LocalEntryNotFoundError and answers:
-                    reason = f"was refused by the hub with status {answers[0].response.status_code}"
-                raise OSError(f"{name} {reason}.") from error
-        raise OSError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
-
-
 @contextlib.contextmanager
 def _without_bars(transformers: Any) -> Iterator[None]:
     """Progress bars are for a terminal. In a log or a notebook they are only noise."""
@@ -86,87 +58,130 @@ def _without_bars(transformers: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _class_of(name: str, transformers: Any) -> Any:
-    with _from_the_hub(name):
-        local = Path(name, "config.json")
-        download = _library("huggingface_hub").hf_hub_download
-        file = local if Path(name).is_dir() else Path(download(name, "config.json"))
-        config = json.loads(file.read_bytes())
-    named = (config.get("architectures") or ["AutoModel"])[0]
-    if config.get("model_type") not in transformers.CONFIG_MAPPING or not hasattr(
-        transformers, named
-    ):
-        why = "needs code from its own repository, which is never run"
-        why = (
-            why
-            if "auto_map" in config
-            else f"is unknown to transformers {transformers.__version__}"
-        )
-        raise ValueError(f"{name} is a {named} of type {config.get('model_type')}, which {why}")
+def _class_of(source: Source, transformers: Any) -> Any:
+    config = source.settings("config.json")
+    named, kind = (config.get("architectures") or ["AutoModel"])[0], config.get("model_type")
+    if kind is None and "pretrained_cfg" in config:
+        raise ValueError(f"{source} is a model of timm's; use timm:NAME, or FILE.py:FUNC")
+    if kind not in transformers.CONFIG_MAPPING or not hasattr(transformers, named):
+        unknown = f"is unknown to transformers {transformers.__version__}"
+        raise ValueError(f"{source} is a {named} of type {kind}, which {unknown}")
     return getattr(transformers, named)
 
 
-def _tools(name: str, takes: str, generates: bool, transformers: Any) -> dict[str, Any]:
+def _is_sentence_encoder(source: Source) -> bool:
+    """sentence-transformers pools the bare model's output, whichever class the config names."""
+    return (
+        source.fetch("modules.json") and b"Pooling" in (source.folder / "modules.json").read_bytes()
+    )
+
+
+def _model(source: Source, dtype: torch.dtype, transformers: Any) -> tuple[Any, Any, list[str]]:
+    """The model, the record of its loading, and notes."""
+
+    def load(kind: Any) -> Any:
+        # A weight of another shape is refused later, by its name.
+        options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        with from_the_hub(source), _without_bars(transformers):
+            return source.load(kind, dtype=dtype, **options)
+
+    model, loading = load(_class_of(source, transformers))
+    in_head = [
+        key for key in loading["missing_keys"] if not key.startswith(model.base_model_prefix)
+    ]
+    if not (in_head and model.base_model is not model and _is_sentence_encoder(source)):
+        return model, loading, []
+    model, loading = load(type(model.base_model))
+    model.config.architectures = [bare := type(model).__name__]
+    return model, loading, [f"Loaded as {bare}, without a head, as sentence-transformers does."]
+
+
+def _tokenizer(source: Source, config: Any, transformers: Any) -> Any:
+    """None only if the model has none of a tokenizer's files."""
+    usual = transformers.TOKENIZER_MAPPING.get(type(config), None)
+    names = {*_TOKENIZER_FILES, *getattr(usual, "vocab_files_names", {}).values()}
+    try:
+        with from_the_hub(f"the tokenizer of {source}"):
+            tokenizer = source.load(transformers.AutoTokenizer)
+    except OSError:
+        if any(map(source.fetch, names)):
+            raise
+        return None
+    # Without its files, a tokenizer may come back with special tokens alone.
+    if len(tokenizer) > len({*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}) + 2:
+        return tokenizer
+    if found := sorted(filter(source.fetch, names)):
+        raise OSError(f"the tokenizer of {source} is damaged: {found[0]} comes with no vocabulary.")
+    return None
+
+
+def _tools(source: Source, takes: str, model: Any, transformers: Any) -> dict[str, Any]:
     """What turns samples into tensors, and for speech or captions the tokenizer of the text."""
-    kinds = {"texts": "AutoTokenizer", "photos": "AutoImageProcessor"}
-    loaders = {takes: kinds.get(takes, "AutoFeatureExtractor"), "texts": "AutoTokenizer"}
     tools = {}
-    for kind, loader in loaders.items():
-        if kind == "texts" and takes == "photos" and not generates:
-            continue
-        # Without its files, a tokenizer may come back with special tokens alone.
-        optional = kind == "texts" and (takes != "texts" or Path(name).is_dir())
-        with contextlib.suppress(*[OSError] * optional), _from_the_hub(name):
-            tool = getattr(transformers, loader).from_pretrained(name, trust_remote_code=False)
-            if kind != "texts" or len(tool) > len(tool.all_special_ids) + 2:
-                tools[kind] = tool
+    if takes != "texts":
+        loader = "AutoImageProcessor" if takes == "photos" else "AutoFeatureExtractor"
+        with from_the_hub(f"the processor of {source}"):
+            tools[takes] = source.load(getattr(transformers, loader))
+    if takes != "photos" or model.can_generate():
+        if (tokenizer := _tokenizer(source, model.config, transformers)) is not None:
+            tools["texts"] = tokenizer
+        elif takes == "texts" and not source.is_folder:
+            raise OSError(f"{source} has no tokenizer.")
+    for name in filter(source.has, _SETTINGS):
+        source.settings(name)
     return tools
+
+
+def _preprocessor(model: Any, takes: str, tool: Any, pads_left: bool) -> Preprocessor:
+    longest = None
+    if takes == "texts":
+        tool.pad_token = tool.pad_token or tool.eos_token
+        tool.padding_side = "left" if pads_left else tool.padding_side
+        positions = getattr(model.config, "max_position_embeddings", None)
+        longest = positions and min(positions, tool.model_max_length)
+    arguments = frozenset(inspect.signature(model.forward).parameters)
+    arguments -= {"token_type_ids"} if model.can_generate() else set()
+    return Preprocessor(takes, tool, arguments, longest)
+
+
+def _in_type(examples: list[Any], dtype: torch.dtype) -> list[Any]:
+    return list(
+        map_tensors(examples, lambda one: one.to(dtype) if one.is_floating_point() else one)
+    )
 
 
 def _transformers_model(
     name: str, dtype: torch.dtype, media: tuple[Any, Any], tell: Progress
 ) -> Pretrained:
-    name = str(Path(name).expanduser()) if name.startswith("~") else name
-    transformers = _library("transformers")
-    tell(f"loading {name}" + ", and downloading what is not cached" * (not Path(name).is_dir()))
-    kind = _class_of(name, transformers)
-    with _from_the_hub(name), _without_bars(transformers):
-        options = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
-        model, loading = kind.from_pretrained(name, **options)
+    source, transformers = Source.named(name), library("transformers")
+    tell(f"loading {source}" + ", and downloading what is not cached" * (not source.is_folder))
+    model, loading, notes = _model(source, dtype, transformers)
     if (takes := _TAKES.get(str(model.main_input_name))) is None:
         raise ValueError(f"no example can be made for {model.main_input_name}; use FILE.py:FUNC")
-    notes, generates = [], model.can_generate()
-    if missing := sorted(loading["missing_keys"]):
-        notes.append(f"The checkpoint lacks {len(missing)} weights, now random: {missing[0]}.")
-    tools = _tools(name, takes, generates, transformers)
+    tools, generates = _tools(source, takes, model, transformers), model.can_generate()
     companions = [copy.deepcopy(model.config), *map(copy.deepcopy, tools.values())]
     companions += [model.generation_config] if generates else []
     model.config.use_cache = False  # a plain call returns tensors; generating still makes a cache
     pads_left = generates and not model.config.is_encoder_decoder
-    if takes not in tools:
+    if takes in tools:
+        preprocess = _preprocessor(model, takes, tools[takes], pads_left)
+        examples = _in_type(batches(preprocess, *media), dtype)
+    else:
+        preprocess = None
         notes.append("The folder has no tokenizer, so the examples are random tokens.")
         examples = random_tokens(model.get_input_embeddings().num_embeddings, pads_left)
-        return Pretrained(model.eval(), examples, None, companions, notes)
-    longest = None
-    if takes == "texts":
-        tools[takes].pad_token = tools[takes].pad_token or tools[takes].eos_token
-        tools[takes].padding_side = "left" if pads_left else tools[takes].padding_side
-        positions = getattr(model.config, "max_position_embeddings", None)
-        longest = positions and min(positions, tools[takes].model_max_length)
-    arguments = frozenset(inspect.signature(model.forward).parameters)
-    arguments -= {"token_type_ids"} if generates else set()
-    preprocess = Preprocessor(takes, tools[takes], arguments, longest)
-    return Pretrained(model.eval(), batches(preprocess, *media), preprocess, companions, notes)
+    notes += check_weights(model.eval(), source, loading, examples[0])
+    return Pretrained(model, examples, preprocess, companions, notes)
 
 
 def _timm_model(
     name: str, dtype: torch.dtype, media: tuple[Any, Any], tell: Progress
 ) -> Pretrained:
-    timm, name = _library("timm"), name.removeprefix("timm/")
+    timm, name = library("timm"), name.removeprefix("timm/")
     if not timm.is_model(name):
         raise ValueError(f"timm has no model {name!r}; timm.list_pretrained() gives the names")
     tell(f"loading {name}, and downloading it if it is not cached")
-    with _from_the_hub(name):
+    with from_the_hub(name):
         model = timm.create_model(name, pretrained=True).to(dtype).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     argument = next(iter(inspect.signature(model.forward).parameters))
@@ -175,7 +190,7 @@ def _timm_model(
         return {argument: torch.stack([transform(photo) for photo in photos])}
 
     preprocess = Preprocessor("photos", transform_all, frozenset([argument]))
-    return Pretrained(model, batches(preprocess, *media), preprocess)
+    return Pretrained(model, _in_type(batches(preprocess, *media), dtype), preprocess)
 
 
 def load_pretrained(
@@ -188,10 +203,13 @@ def load_pretrained(
 ) -> Pretrained:
     """Load `hf:OWNER/NAME`, `hf:FOLDER` or `timm:NAME`, in `dtype` whatever the checkpoint holds.
 
-    Examples are made from built-in sentences, from `photos`, or from `sounds`, which are pairs of
-    samples and their rate. A model that is missing, gated or out of reach raises OSError. One whose
-    package is not installed raises ImportError, and a `spec` of another form ValueError. `progress`
-    is given messages while it loads.
+    `hf:OWNER/NAME@REVISION` takes every file from that branch, tag or commit. Examples are made
+    from built-in sentences, from `photos`, or from `sounds`, which are pairs of samples and their
+    rate. `progress` is given messages while it loads.
+
+    A model that is missing, gated, damaged or out of reach raises OSError, and one whose package is
+    not installed ImportError. Raises ValueError for a `spec` of another form, for a model that
+    needs its repository's code, and for a checkpoint that does not fit where that matters.
     """
     source, _, name = spec.partition(":")
     if source not in ("hf", "timm") or not name:
@@ -199,8 +217,4 @@ def load_pretrained(
             f"a pretrained model is hf:OWNER/NAME, hf:FOLDER or timm:NAME, not {spec!r}"
         )
     load = _transformers_model if source == "hf" else _timm_model
-    loaded = load(name, dtype, (photos, sounds), progress or (lambda message: None))
-    loaded.examples[:] = map_tensors(
-        loaded.examples, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
-    )
-    return loaded
+    return load(name, dtype, (photos, sounds), progress or (lambda message: None))

@@ -5,7 +5,7 @@
 The files have the names and layout that optimum and Transformers.js read.
 """
 
-from .decoding import compare_generation
+from .decoding import DECODER, ENCODER, compare_generation
 from .exporting import verified_generation
 
-__all__ = ["compare_generation", "verified_generation"]
+__all__ = ["DECODER", "ENCODER", "compare_generation", "verified_generation"]

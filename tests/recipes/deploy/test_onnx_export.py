@@ -1,4 +1,5 @@
 import dataclasses
+import sys
 from pathlib import Path
 
 import onnx
@@ -80,6 +81,30 @@ def test_heavy_weights_go_to_a_second_file_that_is_listed(tmp_path, monkeypatch)
     assert len(files) == 2 and set(files) == set(tmp_path.iterdir())
     weights = [onnx.numpy_helper.to_array(t) for t in onnx.load(files[0]).graph.initializer]
     assert any(torch.equal(torch.tensor(array), model.weight) for array in weights)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+def test_a_link_stays_and_the_weights_go_beside_its_target(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchbook.recipes.deploy.onnx_export.saving.SINGLE_FILE_BYTES", 1000)
+    (link := tmp_path / "latest.onnx").symlink_to(real := tmp_path / "disk" / "v1.onnx")
+    for _ in range(2):
+        files = export(nn.Linear(40, 40).eval(), torch.randn(1, 40), link, exporter="legacy")
+    assert link.is_symlink() and files[0] == real and {*files} == {*real.parent.iterdir()}
+    onnx.checker.check_model(onnx.load(real))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+@pytest.mark.parametrize(
+    ("name", "mode"), [("net.pt", 0o644), ("kept.onnx", 0o444), ("models--a/blobs/b.onnx", 0o644)]
+)
+def test_a_link_to_what_is_not_ours_is_refused(name, mode, tmp_path):
+    (real := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    real.write_text("theirs")
+    real.chmod(mode)
+    (link := tmp_path / "net.onnx").symlink_to(real)
+    with pytest.raises(PermissionError, match="name another output"):
+        export(nn.ReLU().eval(), torch.ones(2), link)
+    assert link.is_symlink() and real.read_text() == "theirs"
 
 
 class Conditional(nn.Module):

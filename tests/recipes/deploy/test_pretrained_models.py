@@ -17,6 +17,7 @@ from torchbook.recipes.deploy.pretrained_models import (
 )
 
 transformers = pytest.importorskip("transformers")
+INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 SIZES = {
     "hidden_size": 16,
     "num_hidden_layers": 1,
@@ -107,7 +108,7 @@ def test_code_from_the_repository_is_never_run(tmp_path):
 def test_the_reason_for_a_missing_model_is_told(monkeypatch, kind, message):
     hub = pytest.importorskip("huggingface_hub")
 
-    def refuse(*arguments):
+    def refuse(*arguments, **options):
         error = getattr(hub.errors, kind)
         raise error.__new__(error)
 
@@ -142,3 +143,25 @@ def test_a_file_is_fused_only_if_that_is_surely_faster_and_still_right(bert, tmp
     assert fused_at(1.2, 1.5, other).startswith("Not fused: the result differs")
     assert file.read_bytes() == plain
     assert fused_at(1.2, 1.5).startswith("Fused") and file.read_bytes() != plain
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({"dynamic": None}, [2, 13]),
+        ({"dynamic": {name: {0: "batch"} for name in INPUTS}}, ["batch", 13]),
+        ({"ranges": {"sequence": (16, 20)}}, ["batch", "sequence"]),
+    ],
+)
+def test_the_examples_fit_the_axes_that_were_asked_for(options, shape, bert, tmp_path):
+    report = export_pretrained(load_pretrained(f"hf:{bert}"), tmp_path / "m.onnx", **options)
+    assert report.verdict == "verified" and "example 2" in [one.values for one in report.probes]
+    assert [one.shape for one in OnnxFile(report.files[0]).session.get_inputs()] == [shape] * 3
+
+
+def test_a_decoder_with_fixed_axes_has_no_cache(tmp_path):
+    config = transformers.LlamaConfig(vocab_size=20, **SIZES)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    report = export_pretrained(load_pretrained(f"hf:{tmp_path}"), tmp_path / "m.onnx", dynamic={})
+    inputs = {one.name: one.shape for one in OnnxFile(report.files[0]).session.get_inputs()}
+    assert inputs == {"input_ids": [2, 11], "attention_mask": [2, 11]}
