@@ -27,7 +27,9 @@ from .compare_models import (
     Subject,
     Tensors,
     is_weak,
+    not_finite,
     outputs_of,
+    require_values,
     verify,
 )
 
@@ -64,9 +66,11 @@ class WeakReference(ValueError):
     """The reference is so near zero, or so empty, that agreeing with it proves nothing."""
 
 
-def _largest_error(judgement: Judgement, weak: bool, where: str = "") -> float:
+def _largest_error(judgement: Judgement, weak: bool, why: str | None, where: str = "") -> float:
     if judgement.fault and not (weak and judgement.fault is Fault.VALUES):
         raise Mismatch(judgement.fault, where + judgement.note)
+    if weak and why:
+        raise WeakReference(f"in the reference, {why}, so a match would prove nothing")
     if weak:
         raise WeakReference(
             "no output of the reference reaches 1e-06, or ties decide them all, so a match "
@@ -85,7 +89,7 @@ def compare_outputs(expected: Any, actual: Any, *, tolerance: float | None = Non
     """
     wanted, got = outputs_of(expected), outputs_of(actual)
     judge = Close(_TOLERANCES if tolerance is None else tolerance)
-    return _largest_error(judge(wanted, got, ()), is_weak(wanted))
+    return _largest_error(judge(wanted, got, ()), is_weak(wanted), not_finite(wanted, {}, {}))
 
 
 def _opened(file: str | os.PathLike[str] | bytes) -> Subject:
@@ -151,13 +155,17 @@ def compare(
         raise ValueError("the model is in training mode; call model.eval() before exporting")
     if not examples:
         raise ValueError("compare needs at least one example")
+    require_values(model, examples)
     # Another runtime may approximate more than ONNX Runtime on a CPU does.
     judge = Close(tolerance, slack=8 if callable(export) else 1)
     candidate, errors = _subject_of(export) if callable(export) else _opened(export), []
     for example in examples:
         signature = Signature(model, example)
         probes = [Probe.given(signature.inputs)]
-        (result,) = verify(Eager(model, signature), candidate, probes, judge).results
+        (result,) = verify(eager := Eager(model, signature), candidate, probes, judge).results
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in signature.inputs.values())
-        errors.append(_largest_error(result.judgement, result.is_weak, f"for input {shapes}, "))
+        why = not_finite(eager(signature.inputs), signature.inputs, model.state_dict())
+        errors.append(
+            _largest_error(result.judgement, result.is_weak, why, f"for input {shapes}, ")
+        )
     return max(errors)

@@ -9,11 +9,13 @@ converting all use that loop, and so can a comparison of your own.
 
 from .comparison import Comparison, Finding, compare_models
 from .eager import Eager, shallow_twin
-from .file_probes import as_inputs, axes_of, file_probes, made_up_examples, unvaried_axes
+from .examples import split_example
+from .file_probes import as_inputs, axes_of, file_probes, made_up_examples, types_of, unvaried_axes
 from .free_axes import FreeAxes, find_axes
 from .judge import Close, Fault, Judge, Judgement, Measurement, Witness, is_weak
 from .locate import Layer, locate
 from .loops import Feeds, Loop, carry
+from .obstacles import not_finite, require_values
 from .onnx_file import OnnxFile, RunError
 from .places import Place, causes_of, current_place, in_model_code, place_of_error, place_of_lines
 from .probes import Probe, ProbeMaker, Ranges
@@ -21,6 +23,7 @@ from .signature import DynamicAxes, Signature, Sizes, Tensors, outputs_of, sizes
 from .trees import Example, UnsupportedOutput, map_tensors, named_outputs, tensors_in
 from .values import Kind
 from .verification import Outcome, Result, Subject, Verification, verify
+from .weights import differing_weights, require_shown
 
 __all__ = [
     "Close",
@@ -59,6 +62,7 @@ __all__ = [
     "causes_of",
     "compare_models",
     "current_place",
+    "differing_weights",
     "file_probes",
     "find_axes",
     "in_model_code",
@@ -67,12 +71,17 @@ __all__ = [
     "made_up_examples",
     "map_tensors",
     "named_outputs",
+    "not_finite",
     "outputs_of",
     "place_of_error",
     "place_of_lines",
+    "require_shown",
+    "require_values",
     "shallow_twin",
     "sizes_of",
+    "split_example",
     "tensors_in",
+    "types_of",
     "unvaried_axes",
     "verify",
 ]

@@ -3,28 +3,33 @@
 import contextlib
 import linecache
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
 
 from ..onnx_inspect import Summary, summarize
 from .eager import Eager, shallow_twin
-from .file_probes import as_inputs, axes_of, made_up_examples
-from .judge import Close, Fault, Measurement, Witness
+from .examples import Types, split_example
+from .file_probes import axes_of, made_up_examples, types_of
+from .judge import Fault, Measurement, Witness
 from .locate import Layer, Step, locate
+from .obstacles import not_finite, require_values
 from .onnx_file import OnnxFile
 from .places import Place, place_of_error
-from .probes import ProbeMaker
-from .signature import Axes, Signature, Tensors
-from .trees import Example, map_tensors, tensors_in
-from .verification import Result, verify
+from .probes import Probe, ProbeMaker
+from .signature import Axes, Signature, Tensors, unique_names
+from .trees import Example, leaves
+from .verification import Result, Subject, Verification, verify
+from .weights import Difference, differing_weights, require_shown
 
 Model = nn.Module | tuple[nn.Module, Example] | str | os.PathLike[str]
 """A module, a module with an example of its own arguments, or an ONNX file."""
+_TOPIC = "compare_models"
+_SAME_TENSORS = "Check that both sides take and return the same tensors, at the same sizes."
 
 
 @dataclass(frozen=True)
@@ -87,18 +92,25 @@ class _Side:
     """A subject whose inputs and outputs are renamed and ordered to fit the other side's."""
 
     subject: Eager | OnnxFile
-    inputs: list[str]
+    types: Types
     summary: Summary | None = None
-    outputs: list[str] | None = None
+    outputs: Sequence[str] = ()
+    lone: Sequence[str] = ()
+    """The outputs that only one side has."""
 
     def feed(self, inputs: Tensors) -> Tensors:
-        if set(self.inputs) <= set(inputs):
-            return {name: inputs[name] for name in self.inputs}
-        fits = len(inputs) == len(self.inputs)
-        return dict(zip(self.inputs, inputs.values(), strict=True)) if fits else inputs
+        if set(self.types) <= set(inputs):
+            return {name: inputs[name] for name in self.types}
+        fits = len(inputs) == len(self.types)
+        return dict(zip(self.types, inputs.values(), strict=True)) if fits else inputs
 
     def _chosen(self, outputs: Tensors) -> Tensors:
-        return {name: outputs[name] for name in self.outputs} if self.outputs else outputs
+        names = (name for name in (*self.outputs, *outputs) if name not in self.lone)
+        return {name: outputs[name] for name in names if name in outputs}
+
+    def with_weight(self, name: str, value: torch.Tensor) -> Subject:
+        changed = self.subject.with_weight(name, value)
+        return lambda inputs: self._chosen(changed(self.feed(inputs)))
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return self._chosen(self.subject(self.feed(inputs)))
@@ -114,27 +126,26 @@ class _Side:
 def _side(model: Model, examples: Sequence[Example]) -> _Side:
     if not isinstance(model, nn.Module | tuple):
         summary = summarize(model).require_usable()
-        return _Side(OnnxFile(summary.path), [value.name for value in summary.inputs], summary)
+        return _Side(OnnxFile(summary.path), types_of(summary), summary)
     if not examples and not isinstance(model, tuple):
         raise ValueError("a model needs an example; only for two files can one be made up")
     module, example = model if isinstance(model, tuple) else (model, examples[0])
+    require_values(module, [example])
     signature = Signature(module, example)
-    return _Side(Eager(shallow_twin(module).eval(), signature), list(signature.inputs))
+    types = {name: tensor.dtype for name, tensor in signature.inputs.items()}
+    return _Side(Eager(shallow_twin(module).eval(), signature), types)
 
 
 def _inputs(example: Example, lead: _Side, other: _Side) -> Tensors:
     """An example as `lead` names it. A mapping may use the tensor names of either side."""
-    found: dict[Any, Any] = dict(enumerate(tensors_in(example)))
-    if isinstance(example, Mapping):
-        found = as_inputs(example)
-        if set(found) == set(other.inputs):
-            found = other.feed(found)
-        elif set(found) != set(lead.inputs) and isinstance(lead.subject, Eager):
-            found = Signature(lead.subject.fresh(), example).inputs
-    inputs, known = lead.feed(found), {*lead.inputs, *other.inputs}
-    if list(inputs) != lead.inputs or any(type(n) is str and n not in known for n in found):
-        raise ValueError(f"an example has the inputs {list(found)}, and {lead.inputs} are needed")
-    return inputs
+    if isinstance(example, Mapping) and not lead.types.keys() <= example.keys():
+        found = dict(leaves(example))
+        flat = dict(zip(unique_names(found), found.values(), strict=True))
+        if other.types.keys() <= example.keys() and len(other.types) == len(lead.types):
+            example = lead.feed({name: example[name] for name in other.types})
+        elif lead.types.keys() <= flat.keys():
+            example = flat
+    return split_example(example, lead.types)[0]
 
 
 def _free_axes(sides: Sequence[_Side], examples: Sequence[Tensors]) -> Axes:
@@ -156,8 +167,11 @@ def _free_axes(sides: Sequence[_Side], examples: Sequence[Tensors]) -> Axes:
     return axes
 
 
-def _pair_outputs(first: _Side, second: _Side, examples: Sequence[Tensors]) -> list[str]:
-    """Outputs go by name if one side has all the other's names, and else in order."""
+def _pair_outputs(first: _Side, second: _Side, examples: Sequence[Tensors]) -> str | None:
+    """Outputs go by name if one side has all the other's names, and else in order.
+
+    Returns words for those that only one side has. The others are still compared.
+    """
     try:
         ours, *_ = [list(first(example)) for example in examples]
     except Exception as error:
@@ -167,28 +181,53 @@ def _pair_outputs(first: _Side, second: _Side, examples: Sequence[Tensors]) -> l
     try:
         theirs = list(second(examples[0]))
     except Exception:  # the comparison will report it
-        return []
+        return None
     common = [name for name in ours if name in theirs]
     numbered = all(name.startswith("output") for name in common)
     if len(common) < min(len(ours), len(theirs)) or (numbered and len(ours) != len(theirs)):
-        return []
+        return None
     first.outputs = second.outputs = common
-    lone = [name for name in ours + theirs if name not in common]
-    return [f"Only one side returns {', '.join(lone)}, so that is not compared."] if lone else []
+    first.lone = second.lone = [name for name in ours + theirs if name not in common]
+    side = "reference" if len(ours) > len(theirs) else "candidate"
+    return f"Only the {side} returns {', '.join(first.lone)}" if first.lone else None
+
+
+def _hidden(
+    differences: Iterable[Difference], sides: Sequence[_Side], probes: Sequence[Probe]
+) -> list[Difference]:
+    """Both sides are asked, as folding can leave a weight without effect on one of them."""
+    in_order = sorted(enumerate(sides), key=lambda one: bool(one[1].summary))  # files load slowly
+    return [d for d in differences if not any(d.shows(side, probes, n) for n, side in in_order)]
+
+
+def _probe_weights(first: _Side, second: _Side, maker: ProbeMaker) -> tuple[Verification, str]:
+    """Verify on further probes, for weights that differ where the others did not look."""
+    sides, known = (first, second), set(maker.probes)
+    differences = differing_weights(*(side.subject.weights() for side in sides))
+    results, unseen = list[Result](), []
+    for difference in _hidden(differences, sides, maker.accepted):
+        maker.add_rows(difference.rows)
+        new = [probe for probe in maker.accepted if probe not in known]
+        known.update(new)
+        results += (checked := verify(first, second, new)).results
+        if checked.failures:
+            return Verification(tuple(results)), f"The weight {difference}. "
+        unseen += _hidden([difference], sides, [result.probe for result in results])
+    require_shown(unseen)
+    return Verification(tuple(results)), ""
 
 
 def _explain(first: _Side, second: _Side, failure: Result) -> tuple[Finding, list[Layer]]:
     evidence = f"At {failure.probe}, {' '.join(failure.judgement.note.split()).rstrip('.')}"
     if failure.judgement.fault in (Fault.RUNTIME, Fault.STRUCTURE, Fault.DTYPE):
-        fix = "Check that both sides take and return the same tensors, at the same sizes."
-        return Finding.at(None, "compare-interface", evidence, fix, "compare_models"), []
+        return Finding.at(None, "compare-interface", evidence, _SAME_TENSORS, _TOPIC), []
     # Only a model has source lines.
     sides = (second, first) if first.summary and not second.summary else (first, second)
     layers, layer = locate(*(side.steps(failure.probe.make()) for side in sides))
     cause = f"The first step that differs is {layer.operation}. {evidence}" if layer else evidence
     fix = "Compare the weights and the settings of this step on both sides."
     place = layer.place if layer else None
-    return Finding.at(place, "compare-mismatch", cause, fix, "compare_models"), layers
+    return Finding.at(place, "compare-mismatch", cause, fix, _TOPIC), layers
 
 
 def compare_models(
@@ -202,7 +241,9 @@ def compare_models(
 
     Modules are compared in eval mode, as copies. Give one as `(module, example)` if its arguments
     differ from the other side's. Tensors are paired by name where the names agree, and else in
-    order. Raises ValueError if the reference fails on an example, or returns only zeros.
+    order. An output that only one side has is a difference. Weights that differ are probed, and
+    ValueError is raised if no probe depends on them. It is also raised if the reference fails on an
+    example, or returns only zeros or NaN.
 
         compare_models(model, "model.onnx", examples=[torch.randn(2, 3, 224, 224)]).verdict
 
@@ -210,33 +251,46 @@ def compare_models(
     nothing, and is in the result. The same `seed` gives the same probes.
     """
     examples = examples or [one[1] for one in (reference, candidate) if isinstance(one, tuple)][:1]
+    require_values(None, examples)
     first, second = _side(reference, examples), _side(candidate, examples)
     lead, other = (second, first) if first.summary and not second.summary else (first, second)
-    inputs = map_tensors([_inputs(one, lead, other) for one in examples], torch.Tensor.detach)
+    inputs = [_inputs(one, lead, other) for one in examples]
     if not inputs:
         assert isinstance(first.subject, OnnxFile) and first.summary, "both are files"
         inputs = made_up_examples(first.subject, first.summary)
-    notes = _pair_outputs(first, second, inputs)
+    lone = _pair_outputs(first, second, inputs)
     axes = _free_axes([first, second], inputs)
     maker = ProbeMaker(first, inputs, axes, lead.subject.usage, seed=seed)
     maker.add_values()
     maker.add_sizes()
     with contextlib.suppress(Exception):  # the comparison will report it
         maker.add_constants(other.subject.usage)
-    verification = verify(first, second, maker.accepted, Close())
+    verification, weight = verify(first, second, maker.accepted), ""
+    if not verification.failures:
+        if verification.proves_nothing:
+            why = not_finite(first(inputs[0]), inputs[0], first.subject.weights())
+            raise ValueError(
+                f"in the reference, {why}, so a match would prove nothing"
+                if why
+                else "the reference's outputs are near zero or decided by ties on every probe, so "
+                "a match would prove nothing; use trained weights and a real example"
+            )
+        further, weight = _probe_weights(first, second, maker)
+        verification = Verification(verification.results + further.results)
     failures = sorted(verification.failures, key=lambda r: (r.probe.foreign, bool(r.probe.kind)))
-    if not failures and verification.proves_nothing:
-        raise ValueError(
-            "the reference's outputs are near zero or decided by ties on every probe, so a match "
-            "would prove nothing; use trained weights and a real example"
-        )
-    finding, layers = _explain(first, second, failures[0]) if failures else (None, [])
+    findings, layers = list[Finding](), list[Layer]()
+    if failures:
+        finding, layers = _explain(first, second, failures[0])
+        findings.append(replace(finding, cause=weight + finding.cause))
+    if lone:
+        cause = lone + ". The other outputs match" * (not failures)
+        findings.append(Finding.at(None, "compare-interface", cause, _SAME_TENSORS, _TOPIC))
     return Comparison(
-        "different" if failures else "same",
+        "different" if findings else "same",
         verification.outputs(),
-        [finding] if finding else [],
+        findings,
         len(verification.results),
-        notes + verification.notes(),
+        verification.notes(),
         *maker.kinds(),
         layers,
     )

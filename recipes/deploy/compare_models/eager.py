@@ -3,14 +3,14 @@
 import contextlib
 import copy
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .judge import Witness
 from .locate import Recording, Step
@@ -25,6 +25,17 @@ KEPT_BYTES, _HEAVY_BYTES = 100_000_000, 20_000_000
 
 def _attributes(model: nn.Module) -> list[Any]:
     return [value for module in model.modules() for value in vars(module).values()]
+
+
+def _weights(model: nn.Module) -> Tensors:
+    """Parameters, buffers and plain tensors, each once."""
+    found: dict[Tensor, str] = {}
+    for prefix, module in model.named_modules():
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        for name, value in [*own, *vars(module).items()]:
+            if isinstance(value, Tensor) and value.layout == torch.strided:
+                found.setdefault(value, f"{prefix}.{name}".lstrip("."))
+    return {name: tensor for tensor, name in found.items()}
 
 
 def _uncopyable(model: nn.Module) -> Iterator[Any]:
@@ -82,7 +93,7 @@ class Eager:
 
     def __init__(self, model: nn.Module, signature: Signature) -> None:
         self.signature, self._model = signature, shallow_twin(model)
-        self._copies_weights = False
+        self._copies_weights, self._unused = False, set[str]()
         self._kept: dict[tuple[bytes, int | None], Any] = {}
         self._kept_bytes = 0
 
@@ -90,7 +101,7 @@ class Eager:
     def usage(self) -> Usage:
         """How the model uses each input, as seen in one run on the example."""
         inputs = {name: tensor.clone() for name, tensor in self.signature.inputs.items()}
-        model = shallow_twin(self._model)
+        held = _weights(model := shallow_twin(self._model))
         try:
             with (
                 torch.no_grad(),
@@ -100,10 +111,23 @@ class Eager:
                 self.signature.call(model, inputs.values())
         except WritesToWeights:
             self._copies_weights = True
-            model = self._twin()
+            held = _weights(model := self._twin())
             with torch.no_grad(), _plain_cond(), surveying(inputs, []) as usage:
                 self.signature.call(model, inputs.values())
+        self._unused = {name for name, weight in held.items() if not usage.may_read(weight)}
         return usage
+
+    def weights(self) -> Tensors:
+        """The model's tensors by name, but for those that it has no way to read."""
+        _ = self.usage
+        held = _weights(self._model).items()
+        return {name: weight.detach().cpu() for name, weight in held if name not in self._unused}
+
+    def with_weight(self, name: str, value: Tensor) -> Callable[[Tensors], Tensors]:
+        """A subject that has `value` in place of one of the `weights`."""
+        weight = _weights(model := self.fresh())[name]
+        weight.data = value.to(weight.device)
+        return Eager(model, self.signature).run
 
     def _twin(self) -> nn.Module:
         twin = shallow_twin(self._model)

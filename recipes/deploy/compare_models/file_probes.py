@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..onnx_inspect import Summary, example_inputs
+from .examples import Types
 from .onnx_file import OnnxFile, RunError
 from .probes import Probe, ProbeMaker
 from .signature import Axes, Tensors, sizes_of
@@ -24,6 +26,11 @@ def axes_of(summary: Summary) -> Axes:
         for value in summary.inputs
         if value.shape
     }
+
+
+def types_of(summary: Summary) -> Types:
+    """The dtype of each input that the file of `summary` declares, for `split_example`."""
+    return {value.name: getattr(torch, value.dtype, None) for value in summary.inputs}
 
 
 def unvaried_axes(summary: Summary, examples: Iterable[Tensors]) -> list[tuple[str, int]]:

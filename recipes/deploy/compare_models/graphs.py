@@ -26,6 +26,7 @@ _EXACT = re.compile(
 _KEEPS_INTEGERS = re.compile(
     "|".join(_COPIES | _SHIFTS) + "|Mod|Min|Max|Clip|Reduce.*|CumSum|Gather.*|Slice|Split|Concat"
 )
+_PLAIN_NUMBERS = re.compile(r"BOOL|DOUBLE|B?FLOAT(16)?|UINT8|INT(8|16|32|64)")
 _GATES = {"Sigmoid", "Tanh", "Erf", "LogSoftmax", "LSTM", "GRU", "RNN"}
 
 
@@ -35,6 +36,19 @@ def _small_constant(value: ir.Value | None) -> np.ndarray | None:
     tensor = ir.convenience.get_const_tensor(value) if value else None
     is_number = tensor is not None and tensor.dtype != ir.DataType.STRING
     return tensor.numpy() if tensor and is_number and tensor.size <= FEW else None
+
+
+def constants_of(model: ir.Model) -> dict[str, tuple[ir.Value, ir.TensorProtocol]]:
+    """The initializers and Constant nodes that are read, in subgraphs too, with their numbers."""
+    found: dict[str, tuple[ir.Value, ir.TensorProtocol]] = {}
+    read = (value for node in model.graph.all_nodes() for value in node.inputs if value)
+    for value in dict.fromkeys(read):
+        tensor, name = ir.convenience.get_const_tensor(value), value.name or ""
+        if tensor is not None and _PLAIN_NUMBERS.fullmatch(tensor.dtype.name):
+            while name in found:  # two branches may use one name
+                name += "_"
+            found[name] = value, tensor
+    return found
 
 
 def _uses(value: ir.Value, through: set[str] | None) -> Iterator[tuple[ir.Node, int]]:

@@ -5,8 +5,10 @@ import bisect
 import contextlib
 import ctypes
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..onnx_inspect import import_runtime
-from .graphs import disturb, place_of, usage_of
+from .graphs import constants_of, disturb, place_of, usage_of
 from .judge import Fault, Witness
 from .locate import Step
 from .places import Place
@@ -51,12 +53,23 @@ def _open(source: str | bytes, literal: bool) -> Any:
         raise RunError(f"ONNX Runtime cannot load the file: {error}") from error
 
 
-def _open_altered(model: ir.Model) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        ir.save(
-            model, Path(folder, "model.onnx"), external_data="weights", size_threshold_bytes=1024
-        )
-        return _open(str(Path(folder, "model.onnx")), literal=True)
+def _discard(sessions: list[Any], folder: Path) -> None:
+    sessions.clear()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Altered:
+    """Runs a changed graph. Its session maps the weights' file, which Windows refuses to remove
+    until the session has ended."""
+
+    def __init__(self, model: ir.Model) -> None:
+        folder, self._sessions = Path(tempfile.mkdtemp()), list[Any]()
+        weakref.finalize(self, _discard, self._sessions, folder)
+        ir.save(model, folder / "model.onnx", external_data="weights", size_threshold_bytes=1024)
+        self._sessions.append(_open(str(folder / "model.onnx"), literal=True))
+
+    def __call__(self, inputs: Tensors) -> list[Any]:
+        return _run(self._sessions[0], inputs)
 
 
 def _run(session: Any, inputs: Mapping[str, Any]) -> list[Any]:
@@ -118,7 +131,8 @@ class OnnxFile:
 
     def close(self) -> None:
         """Free the session's memory. The next run loads the file again."""
-        vars(self).pop("session", None)
+        for name in ("session", "_disturbed"):
+            vars(self).pop(name, None)
 
     def _model(self) -> ir.Model:
         if isinstance(self._source, bytes):
@@ -134,6 +148,26 @@ class OnnxFile:
         """The module that each node came from, by the node's name."""
         return {node.name or "": place_of(node) for node in self._model().graph}
 
+    def weights(self) -> Tensors:
+        """The numbers that the graph holds and reads, by name."""
+        return {
+            name: from_numpy(tensor.numpy())
+            for name, (_, tensor) in constants_of(self._model()).items()
+        }
+
+    def with_weight(self, name: str, value: Tensor) -> Callable[[Tensors], Tensors]:
+        """A subject that has `value` in place of one of the `weights`."""
+        constant, old = constants_of(model := self._model())[name]
+        array = value.float() if value.dtype == torch.bfloat16 else value
+        new = ir.tensor(array.numpy().astype(old.dtype.numpy()), old.dtype, name)
+        if node := constant.producer():
+            node.attributes.clear()
+            node.attributes["value"] = ir.AttrTensor("value", new)
+        else:
+            constant.const_value = new
+        altered = _Altered(model)
+        return lambda inputs: self._named(altered(inputs))
+
     def _named(self, results: Sequence[Any]) -> Tensors:
         named = dict(zip((one.name for one in self.session.get_outputs()), results, strict=True))
         return named if all(isinstance(one, Tensor) for one in results) else outputs_of(named)
@@ -142,15 +176,15 @@ class OnnxFile:
         return self._named(_run(self.session, inputs))
 
     @cached_property
-    def _disturbed(self) -> Any:
+    def _disturbed(self) -> _Altered:
         disturb(model := self._model())
-        return _open_altered(model)
+        return _Altered(model)
 
     def witnesses(self, inputs: Tensors) -> Iterator[Witness]:
         """Disturbed runs. ONNX Runtime lacks too many operators in float64 to run in that."""
         with contextlib.suppress(RunError, ir.passes.PassError):  # that excuses nothing
             for _ in range(TRIALS):
-                yield Witness(self._named(_run(self._disturbed, inputs)))
+                yield Witness(self._named(self._disturbed(inputs)))
 
     def _tapped(self, inputs: Tensors, count: int) -> list[Step]:
         model = self._model()
@@ -162,7 +196,7 @@ class OnnxFile:
         for value in taps:
             value.shape = None
         model.graph.outputs.extend(taps)
-        found = dict(zip(taps, _run(_open_altered(model), inputs) if taps else [], strict=True))
+        found = dict(zip(taps, _Altered(model)(inputs) if taps else [], strict=True))
         numbers = {node: number for number, node in enumerate(nodes)}
         return [
             Step(

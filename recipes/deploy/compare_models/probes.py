@@ -17,7 +17,7 @@ LONGEST_AXIS, LARGEST_CONSTANT = 4100, 1e7
 SPARE_WORK, MOST_SPARE_PROBES = 100_000_000, 96
 """Beyond the essential probes, a model gets as many as this work pays for. Work is counted in
 bytes of activations and in operators, never in seconds, so a busy machine gets the same probes."""
-_OPERATOR_WORK = 40_000
+_OPERATOR_WORK, _ROWS_ALONE = 40_000, 4
 _WITH_NUMBERS = (Kind.AT_CONSTANTS, Kind.MULTIPLES, Kind.ABOVE, Kind.BELOW, Kind.SCALED)
 _SPARE = (Kind.HALVES, Kind.HOLES)
 
@@ -220,6 +220,22 @@ class ProbeMaker:
         near = [size for c in counts if sizes and c > 3 for size in (c, c + 1, c - 1)]
         for size, axis in itertools.product(near[: max(self._spare // 4, 3)], self.example.sizes):
             self.add_thrifty({axis: size})
+
+    def add_rows(self, rows: Sequence[int]) -> None:
+        """Probes that may read these `rows` of a table, by an index or by a position."""
+        fewest = min(
+            (self.example.make()[name].numel() for name in self._values.takers(Kind.ROWS)),
+            default=len(rows),
+        )
+        alone = [[row] for row in rows[:_ROWS_ALONE]]
+        starts = range(_ROWS_ALONE, min(len(rows), fewest * MOST_SPARE_PROBES), fewest)
+        for some in (*alone, *(rows[start : start + fewest] for start in starts)):
+            for change in self._values.changes(Kind.ROWS, *some):
+                self.add({}, change)
+        # Some tables of positions begin with a row or two for padding.
+        for (axis, size), shift in itertools.product(self.example.sizes.items(), (1, 0, -1)):
+            if rows[0] + shift > size:
+                self.add_thrifty({axis: rows[0] + shift})
 
     def add_sizes(self) -> None:
         """Telling sizes of each free axis; for a cheap model, every small size too."""

@@ -65,17 +65,34 @@ def name_of(func: Any) -> str:
 
 @contextlib.contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """On CUDA, convolutions keep three digits by default, and a reference needs all seven."""
+    """On CUDA, convolutions keep three digits by default, and a reference needs all seven.
+
+    Torch has old switches and new ones, and reading an old one raises while the two disagree. A
+    model reads them through `cudnn.flags`, so both sets are turned off.
+    """
     backends: Any = torch.backends
-    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    before = [(one, one.fp32_precision) for one in kernels if device.type == "cuda"]
-    try:
-        for one, _ in before:
+    kernels = [backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn]
+    kernels += [backends.cuda.matmul, backends.mkldnn.matmul]
+
+    def turn_off(undo: contextlib.ExitStack | None = None) -> None:
+        for one in reversed(kernels):  # the first is inherited by others, which would hide theirs
+            if undo:
+                undo.callback(setattr, one, "fp32_precision", one.fp32_precision)
             one.fp32_precision = "ieee"
+
+    with contextlib.ExitStack() as undo:
+        if device.type == "cuda":
+            turn_off(undo)
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            try:
+                allowed = backends.cudnn.allow_tf32
+            except RuntimeError:  # it disagrees with "ieee"
+                allowed = True
+            undo.callback(setattr, backends.cudnn, "allow_tf32", allowed)
+            torch.set_float32_matmul_precision("highest")
+            backends.cudnn.allow_tf32 = False
+            turn_off()
         yield
-    finally:
-        for one, precision in before:
-            one.fp32_precision = precision
 
 
 def _widened(value: Any) -> Any:

@@ -19,7 +19,7 @@ DynamicAxes = Mapping[str | int, Mapping[int, str]]
 it, and "batch.image" for one of them."""
 
 
-def _unique_names(paths: Iterable[KeyPath], taken: Iterable[str] = ()) -> list[str]:
+def unique_names(paths: Iterable[KeyPath], taken: Iterable[str] = ()) -> list[str]:
     used, names = set(taken), []
     for path in paths:
         name = re.sub(r"\W", "_", "_".join(map(str, path)))
@@ -37,7 +37,7 @@ def outputs_of(result: Any, taken: Iterable[str] = ()) -> Tensors:
     """
     found = named_outputs(result)
     paths = [path if path and isinstance(path[0], str) else ("output", *path) for path, _ in found]
-    return dict(zip(_unique_names(paths, taken), (tensor for _, tensor in found), strict=True))
+    return dict(zip(unique_names(paths, taken), (tensor for _, tensor in found), strict=True))
 
 
 def sizes_of(inputs: Mapping[str, Any], axes: Axes) -> dict[str, int]:
@@ -63,7 +63,7 @@ class Signature:
         found = {p: leaf for p, leaf in self._leaves(example).items() if isinstance(leaf, Tensor)}
         if not found:
             raise ValueError("the example holds no tensor")
-        self._paths = dict(zip(_unique_names(found), found, strict=True))
+        self._paths = dict(zip(unique_names(found), found, strict=True))
         self.inputs: Tensors = {name: found[path] for name, path in self._paths.items()}
         self.axes: dict[str, dict[int, str]] = {name: {} for name in self.inputs}
         for key, axes in (dynamic or {}).items():

@@ -24,6 +24,7 @@ _TESTS = {"isnan": [math.nan], "nansum": [math.nan], "nan_to_num": [math.nan, ma
 _TESTS |= {name: [math.inf] for name in ("isinf", "isposinf", "isneginf")}
 _SIZES_FROM = {"_local_scalar_dense", "_pack_padded_sequence", "repeat_interleave", "bincount"}
 _SIZES_FROM |= {"_embedding_bag", "_embedding_bag_forward_only", "segment_reduce"}
+_DECIDES = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "_unique2"}
 _COPIES = {"_to_copy", "clone", "repeat", "_unsafe_view", "flip", "cat"}
 _INDEXES_A_DIM = {"gather", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
 _INDEXES_A_DIM |= {"scatter", "scatter_add", "scatter_reduce"}
@@ -49,6 +50,10 @@ class Usage:
     """The numbers that values are compared with, NaN and infinity among them."""
     whole_constants: list[int] = field(default_factory=list)
     """Those that integers, and so perhaps sizes, are compared with or divided by."""
+    read: set[int] = field(default_factory=set)
+    """The addresses of the memory that operators read."""
+    decides: bool = False
+    """Values reach Python, so another input may read other weights."""
     activation_bytes: int = 0
     operators: int = 0
 
@@ -59,6 +64,9 @@ class Usage:
                 self.whole_constants.append(number)
             elif type(number) in (int, float):
                 self.constants.append(float(number))
+
+    def may_read(self, weight: Tensor) -> bool:
+        return self.decides or _memory(weight) in self.read
 
     def note_index(self, name: str, length: int) -> None:
         self.indices[name] = min(length, self.indices.get(name, length))
@@ -110,6 +118,8 @@ class _Survey(Watcher):
             return result
         outputs = [t for t in tensors_in(result) if _memory(t)]
         usage.operators += 1
+        usage.read.update(map(_memory, tensors_in(operands)))
+        usage.decides |= name in _DECIDES
         usage.activation_bytes += sum(t.nbytes for t in outputs if not func._schema.is_mutable)
         self._note_indices(name, args)
         usage.constants += _TESTS.get(name, [math.nan] * (name in ("eq", "ne") and _twice(args)))
@@ -149,6 +159,7 @@ def surveying(inputs: Tensors, weights: list[Tensor]) -> Iterator[Usage]:
     def on_call(frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and function.__name__ in ("tolist", "numpy"):
             survey.becomes_a_size(function.__self__)
+            survey.usage.decides = True
         elif event == "call" and frame.f_code not in seen:
             seen.add(code := frame.f_code)
             # A threshold in an `if` never reaches an operator, but it stands in the bytecode.

@@ -60,6 +60,7 @@ class Kind(Enum):
     MULTIPLES = "integers at and beside the model's constants", Role.INTEGER
     SHORTER = "no length fills its axis", Role.LENGTHS
     NEIGHBOURS = "counts beside the example's", Role.COUNT
+    ROWS = "at the rows where the weights differ", None
 
     def __init__(self, words: str, role: Role | None, foreign: bool = False) -> None:
         self.words, self.role, self.foreign = words, role, foreign
@@ -139,6 +140,8 @@ class Values:
 
     def _takes(self, name: str, kind: Kind) -> bool:
         dtype = self._example[name].dtype
+        if kind is Kind.ROWS:
+            return bool(self.roles[name] & {Role.INDEX, Role.INTEGER})
         return kind.role in self.roles[name] and {
             Kind.FROM_THE_END: name in self._usage.from_the_end,
             Kind.NAN: any(map(math.isnan, self._usage.constants)),
@@ -261,6 +264,8 @@ class Values:
                 return each_of(torch.arange(length))
             case Kind.ENDS:
                 return each_of(torch.tensor([0, length - 1]))
+            case Kind.ROWS:
+                return each_of(torch.tensor(change.numbers))
             case Kind.FROM_THE_END:
                 return between(-length, -1)
             case Kind.SPREAD:

@@ -30,7 +30,9 @@ from ..compare_models import (
     find_axes,
     is_weak,
     map_tensors,
+    not_finite,
     place_of_error,
+    require_values,
     sizes_of,
 )
 from ..onnx_export import Exporter, publish, staging_folder
@@ -45,6 +47,8 @@ from .sizes.restriction import untested_assumptions
 from .tracing.attempts import Attempts
 from .tracing.unwrapping import plain_copy
 from .trials import Candidate, Trials
+
+_FIND_THE_NAN = "Load weights from before the training diverged, or find the step that makes NaN."
 
 
 def _check_ranges(ranges: Ranges, signature: Signature, examples: list[Tensors]) -> None:
@@ -73,6 +77,8 @@ def _probe(trials: Trials) -> Finding | None:
     trials.maker.add_values()
     trials.maker.add_sizes()
     if all(probe.foreign or is_weak(eager(probe.make())) for probe in trials.probes):
+        if why := not_finite(eager(inputs := example.make()), inputs, eager.weights()):
+            return replace(_weak_reference(why), fix=_FIND_THE_NAN, topic="nan_hunt")
         return _weak_reference("the eager model's outputs are too near zero")
     return None
 
@@ -200,6 +206,7 @@ def verified_export(
         raise ValueError(f'exporters must list "dynamo", "legacy" or both, not {exporters!r}')
     if not time_limit > 0:
         raise ValueError(f"the time limit must be more than 0 seconds, not {time_limit}")
+    require_values(model, [example, *more_examples])
     import_runtime()
     tell, path = progress or (lambda exporter, message: None), Path(path)
     first, *more = map_tensors([example, *more_examples], lambda tensor: tensor.detach().cpu())

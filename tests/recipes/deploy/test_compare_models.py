@@ -5,7 +5,9 @@ import cProfile
 import dataclasses
 import inspect
 import math
+import shutil
 from collections import UserDict, namedtuple
+from pathlib import Path
 
 import onnx
 import pytest
@@ -322,11 +324,34 @@ def test_a_saturated_lstm_is_no_false_alarm(tmp_path):
     assert compare_models(model, tmp_path / "m.onnx", examples=[x]).verdict == "same"
 
 
-def test_a_cuda_reference_runs_without_tf32_and_the_setting_comes_back():
-    before = torch.backends.cudnn.conv.fp32_precision
-    with without_tf32(torch.device("cuda")):
-        assert torch.backends.cudnn.conv.fp32_precision == "ieee" != before
-    assert torch.backends.cudnn.conv.fp32_precision == before
+def tf32_settings():
+    backends, found = torch.backends, []
+    kernels = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.cudnn]
+    for read in (lambda: backends.cudnn.allow_tf32, torch.get_float32_matmul_precision):
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append("mixed")
+    return [*found, *(one.fp32_precision for one in kernels)]
+
+
+@pytest.mark.parametrize("chosen", ["nothing", "by the old switch", "by the new switch"])
+def test_a_cuda_reference_runs_without_tf32_and_the_setting_comes_back(chosen):
+    at_first = tf32_settings()
+    with without_tf32(torch.device("cuda")):  # it also undoes what this test sets
+        torch.backends.cudnn.allow_tf32 = True
+        if chosen == "by the old switch":
+            torch.set_float32_matmul_precision("medium")
+        elif chosen == "by the new switch":
+            torch.backends.cuda.matmul.fp32_precision = "tf32"
+            torch.backends.cudnn.conv.fp32_precision = "ieee"
+        before = tf32_settings()
+        with without_tf32(torch.device("cuda")):
+            with torch.backends.cudnn.flags(enabled=False):
+                assert not torch.backends.cudnn.enabled
+            assert tf32_settings() == [False, "highest", *["ieee"] * 4]
+        assert tf32_settings() == before
+    assert tf32_settings() == at_first
 
 
 def test_no_probe_makes_a_file_divide_an_integer_by_zero(tmp_path):
@@ -385,3 +410,61 @@ def test_only_a_constant_that_is_too_large_to_probe_is_listed_as_not_tried():
     assert [one for one in untried if "beside 1e+09" in one or "beside -0.5" in one] == [
         "values beside 1e+09 (too large)"
     ]
+
+
+@pytest.mark.parametrize("side", ["reference", "candidate"])
+def test_an_output_that_only_one_side_has_is_a_difference(side):
+    models = [lambda x: {"boxes": x * 2, "scores": x.sum(1)}, lambda x: {"boxes": x * 2}]
+    comparison = compared(*models[:: 1 if side == "reference" else -1], randn(3, 4))
+    (finding,) = comparison.findings
+    assert (comparison.verdict, finding.id) == ("different", "compare-interface")
+    assert finding.cause == f"Only the {side} returns scores. The other outputs match."
+
+
+def test_an_output_that_only_some_inputs_bring_is_a_difference():
+    def warns(x):
+        return {"y": x * 2} | ({} if x.any() else {"is_blank": x.sum()})
+
+    assert compared(lambda x: {"y": x * 2}, warns, randn(3)).verdict == "different"
+
+
+ARRAY = randn(4, 6).double().numpy()
+
+
+@pytest.mark.parametrize(
+    "example", [ARRAY, {"x": ARRAY, "label": ARRAY[:, 0]}, [ARRAY, IDS], (ARRAY.astype(">f4"),)]
+)
+def test_examples_may_be_arrays_and_may_have_labels(example):
+    torch.manual_seed(0)
+    model, x = Block(), torch.zeros(4, 6)
+    comparison = compare_models((model, x), (model, x), examples=[example])
+    assert comparison.verdict == "same"
+    with pytest.raises(ValueError, match="x is uint8, and the model takes float32"):
+        compare_models((model, x), (model, x), examples=[ARRAY.astype("uint8")])
+
+
+def test_a_model_with_nothing_to_run_on_is_refused_for_that():
+    with pytest.raises(ValueError, match=r"linear\.weight is on the meta device"):
+        compare_models(Block(), Block().to("meta"), examples=[randn(2, 6)])
+    with pytest.raises(ValueError, match=r"empty, with the shape \(0, 6\)"):
+        compare_models(Block(), Block(), examples=[randn(0, 6)])
+    model = nn.Sequential(Block(), Block())
+    model[0].linear.bias.data[2] = math.nan
+    with pytest.raises(ValueError, match=r"are NaN or infinite, and the weight 0\.linear\.bias"):
+        compare_models(model, model, examples=[randn(2, 6)])
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of maps")
+def test_no_file_is_removed_while_it_is_mapped(tmp_path, monkeypatch):
+    removed, remove = {}, shutil.rmtree
+
+    def watched(folder, *arguments, **options):
+        removed[folder] = str(folder) in Path("/proc/self/maps").read_text()
+        remove(folder, *arguments, **options)
+
+    torch.onnx.export(nn.Linear(64, 64), (randn(2, 64),), tmp_path / "m.onnx", dynamo=False)
+    monkeypatch.setattr(shutil, "rmtree", watched)
+    file, x = OnnxFile(tmp_path / "m.onnx"), {"x": randn(2, 64)}
+    assert file.steps(x) and list(file.witnesses(x))
+    file.close()
+    assert list(removed.values()) == [False, False] and not any(map(Path.exists, removed))
