@@ -12,9 +12,9 @@ def build():
 
 def test_parameters_take_effect(run_page, tmp_path):
     (tmp_path / "net.py").write_text(MODEL)
-    np.savez(tmp_path / "data.npz", input=np.random.default_rng(0).normal(size=(120, 3, 64)))
+    np.savez(tmp_path / "data.npz", input=np.random.default_rng(0).normal(size=(480, 3, 64)))
     run_page(
         "quantize",
         model=(f"{tmp_path / 'net.py'}:build", lambda shown: "encoder.layer" not in shown),
-        examples=(str(tmp_path / "data.npz"), "on 80 samples"),
+        examples=(str(tmp_path / "data.npz"), "on 320 samples"),
     )

@@ -25,6 +25,14 @@ def _budget(job: Job) -> Any:
     return None if job["min_cosine"] is None else Cosine(job["min_cosine"])
 
 
+def _are_classes(model: Any) -> bool | None:
+    """What a timm or transformers model says of itself, which its file no longer does."""
+    if getattr(model, "pretrained_cfg", None) and getattr(model, "num_classes", 0) > 1:
+        return True
+    problem = getattr(getattr(model, "config", None), "problem_type", None)
+    return problem and problem == "single_label_classification"
+
+
 def run(job: Job, tell: Tell) -> Event:
     tell(None, "importing torch")
     from torchbook.recipes.deploy.onnx_inspect import summarize
@@ -33,7 +41,7 @@ def run(job: Job, tell: Tell) -> Event:
 
     spec, budget, scratch = job["model"], _budget(job), Path(job["scratch"])
     source, locate, preprocess = Path(spec).expanduser(), None, None
-    notes = []
+    notes, are_classes = [], None
     if is_model_spec(spec):
         loaded = load_pretrained(spec, progress=lambda message: tell(None, message))
         if loaded.generates and loaded.model.config.is_encoder_decoder:
@@ -45,6 +53,7 @@ def run(job: Job, tell: Tell) -> Event:
         exported = export_pretrained(loaded, source, progress=lambda _, text: tell(None, text))
         if exported.verdict == "refused":
             return staged_event(Report("refused", findings=exported.findings), Path(job["folder"]))
+        are_classes = _are_classes(loaded.model)
         notes = [f"The file checks that {condition}." for condition in exported.conditions]
         locate = source_lines(loaded.model, loaded.examples[0])
     shapes = [one.shape for one in summarize(source).require_usable().inputs[:1] if one.shape]
@@ -53,6 +62,7 @@ def run(job: Job, tell: Tell) -> Event:
         stream_examples(job["examples"], shapes, preprocess),
         scratch / "staged" / job["name"],
         budget=budget,
+        are_classes=are_classes,
         locate=locate,
         progress=lambda message: tell(None, message),
         **job["options"],

@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-import numpy as np
-import scipy.stats
 import torch
 from torch import Tensor
 
 from ..compare_models import Fault, Judgement, Tensors, Witness
+from .intervals import Estimate, Scores, interval
 
-FEWEST_SAMPLES = 20
-_TAIL = 0.025
-Scores = list[tuple[float, float]]
-"""For each sample, its score and its weight, such as its number of tokens."""
+Answer = tuple[Tensors, Tensors]
+"""The float file's outputs for one batch, and that batch."""
 
 
 @dataclass(frozen=True)
@@ -23,16 +20,7 @@ class Scored(Judgement):
     scores: Sequence[tuple[float, float]] = ()
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """A mean, and its 95% interval."""
-
-    mean: float
-    low: float
-    high: float
-
-
-def _by_sample(tensor: Tensor, inputs: Tensors) -> list[Tensor]:
+def by_sample(tensor: Tensor, inputs: Tensors) -> list[Tensor]:
     """Each sample's part of an output, without the positions that are padding."""
     first, mask = next(iter(inputs.values())), inputs.get("attention_mask")
     if not tensor.dim() or not first.dim() or len(tensor) != len(first):
@@ -42,19 +30,19 @@ def _by_sample(tensor: Tensor, inputs: Tensors) -> list[Tensor]:
     return list(tensor)
 
 
-def _moments(scores: Scores) -> tuple[float, float, float]:
-    """The weighted mean, its variance with each sample as one draw, and the total weight."""
-    values, weights = np.array(scores).T
-    mean, count = float(np.average(values, weights=weights)), len(values)
-    spread = float(((weights * (values - mean)) ** 2).sum() / weights.sum() ** 2)
-    return mean, spread * count / max(count - 1, 1), float(weights.sum())
+def class_axis(scores: Tensor) -> int:
+    return 1 if scores.dim() > 3 else -1
 
 
 class Budget:
     """`least` is what the mean of the samples' scores must reach."""
 
     least: float
-    needs_labels = False
+    fewest_samples = 20
+
+    def fitted(self, answers: Iterable[Answer]) -> Self:
+        """With what it needs to know of the float file's `answers` to some of the search's data."""
+        return self
 
     def judged(self, outputs: Tensors) -> list[str]:
         return list(outputs)
@@ -68,10 +56,7 @@ class Budget:
 
     def estimate(self, scores: Scores, scale: float = 1) -> Estimate:
         """With `scale`, the interval that so many times these samples would give."""
-        mean, variance, _ = _moments(scores)
-        degrees = max(len(scores) * scale - 1, 1)
-        margin = float(scipy.stats.t.isf(_TAIL, degrees)) * math.sqrt(variance / scale)
-        return Estimate(mean, mean - margin, mean + margin)
+        return interval(scores, 0, 1, scale=scale)
 
     def judge(self, inputs: Tensors, shapes: Mapping[str, Any], kept: Any) -> Any:
         """The comparison engine's judge for one batch."""
@@ -113,13 +98,13 @@ class Agreement(Budget):
         """The classes that each judged output chooses for each sample."""
         choices = []
         for name in self.judged(outputs):
-            tensor, axis = outputs[name], 1 if outputs[name].dim() > 3 else -1
+            tensor, axis = outputs[name], class_axis(outputs[name])
             if not tensor.is_floating_point():
-                choices.append(_by_sample(tensor, inputs))
+                choices.append(by_sample(tensor, inputs))
                 continue
             if tensor.dim() < 2 or tensor.shape[axis] < 2:
                 raise ValueError(f"{name} has no axis of classes; use a cosine or your own metric")
-            rows = _by_sample(tensor, inputs)
+            rows = by_sample(tensor, inputs)
             axis = axis and axis - (axis > 0 and rows[0].dim() < tensor.dim())
             # A NaN would win the argmax, and may do so at the right place.
             choices.append([r.argmax(axis).where(~r.isnan().any(axis), -1) for r in rows])
@@ -128,23 +113,16 @@ class Agreement(Budget):
     def scores(self, kept: Any, outputs: Tensors, inputs: Tensors) -> Scores:
         """For each sample, its worst output's share of equal choices, and their number."""
         each = [
-            [(float((a == b).float().mean()), a.numel()) for a, b in zip(*pair, strict=True)]
+            [
+                (float((a == b).float().mean().nan_to_num(1)), a.numel())
+                for a, b in zip(*pair, strict=True)
+            ]
             for pair in zip(kept, self.keep(outputs, inputs), strict=True)
         ]
-        return [score for score in _worst_of_each(each) if score[1]]
-
-    def estimate(self, scores: Scores, scale: float = 1) -> Estimate:
-        """Clopper and Pearson's. The tokens of a sample count for less if they err together."""
-        mean, variance, total = _moments(scores)
-        count = min(total, mean * (1 - mean) / variance) if variance else total
-        count = max(count, len(scores)) * scale
-        right, wrong = mean * count, (1 - mean) * count
-        low = scipy.stats.beta.ppf(_TAIL, right, wrong + 1) if right else 0
-        high = scipy.stats.beta.isf(_TAIL, right + 1, wrong) if wrong > 0 else 1
-        return Estimate(mean, float(low), float(high))
+        return worst_of_each(each)
 
 
-def _worst_of_each(by_output: list[Scores]) -> Scores:
+def worst_of_each(by_output: list[Scores]) -> Scores:
     """An output that is not split by sample stands for every sample."""
     rows = max(map(len, by_output))
     return list(map(min, zip(*(one * (rows // len(one)) for one in by_output), strict=True)))
@@ -178,13 +156,8 @@ class Cosine(Budget):
 
     def scores(self, kept: Any, outputs: Tensors, inputs: Tensors) -> Scores:
         """For each sample, its worst output's cosine with what was `kept` of the float file."""
-        pairs = ((_by_sample(kept[n], inputs), _by_sample(outputs[n], inputs)) for n in kept)
-        return _worst_of_each([[(score, 1) for score in map(_cosine, *pair)] for pair in pairs])
-
-    def estimate(self, scores: Scores, scale: float = 1) -> Estimate:
-        """The mean with Student's interval, which is cut off at 1."""
-        found = super().estimate(scores, scale)
-        return Estimate(found.mean, found.low, min(found.high, 1))
+        pairs = ((by_sample(kept[n], inputs), by_sample(outputs[n], inputs)) for n in kept)
+        return worst_of_each([[(score, 1) for score in map(_cosine, *pair)] for pair in pairs])
 
 
 @dataclass(frozen=True)
@@ -199,7 +172,10 @@ class Metric(Budget):
 
     function: Callable[[Tensors, Tensors], Any]
     max_drop: float
-    needs_labels = True
+    reach: float = field(default=0, kw_only=True, repr=False, compare=False)
+    """The largest size that it has for the float file. `quantize` measures that."""
+    fewest_samples = 183
+    """No loss is ruled out, so there must be enough to meet a fault that one sample in 50 has."""
 
     def __post_init__(self) -> None:
         if not 0 < self.max_drop < math.inf:
@@ -212,6 +188,11 @@ class Metric(Budget):
 
     def __str__(self) -> str:
         return f"a drop of at most {self.max_drop:g} in {getattr(self.function, '__name__', 'it')}"
+
+    def fitted(self, answers: Iterable[Answer]) -> Self:
+        """With its `reach` on the float file's `answers`."""
+        sizes = torch.cat([self.keep(*answer) for answer in answers]).nan_to_num(0, 0, 0).abs()
+        return replace(self, reach=float(sizes.max()))
 
     def keep(self, outputs: Tensors, inputs: Tensors) -> Tensor:
         """What `function` gives for one batch, as a flat tensor."""
@@ -230,23 +211,6 @@ class Metric(Budget):
         return [(change, rows / len(changes)) for change in changes.tolist()]
 
     def estimate(self, scores: Scores, scale: float = 1) -> Estimate:
-        """An accuracy that changed on no sample has no spread, yet could change on the next."""
-        size, weight = max(abs(score) for score, _ in scores) or 1, scores[0][1] / math.sqrt(scale)
-        mean = _moments(scores)[0]
-        return super().estimate([*scores, (mean - size, weight), (mean + size, weight)], scale)
-
-
-def default_budget(outputs: Tensors) -> Budget:
-    """Agreement for what looks like class scores, and cosine for anything else."""
-
-    def is_classes(name: str, tensor: Tensor) -> bool:
-        if not tensor.is_floating_point():
-            return True
-        is_named = any(word in name.lower() for word in ("logit", "prob"))
-        is_feature = any(word in name.lower() for word in ("embed", "hidden", "feature", "pool"))
-        if tensor.dim() < 2 or tensor.shape[-1] < 2 or is_feature:
-            return False
-        is_unit = bool(((tensor.norm(dim=-1) - 1).abs() < 1e-3).all() and (tensor < 0).any())
-        return is_named or (len(outputs) == 1 and tensor.dim() == 2 and not is_unit)
-
-    return Agreement() if all(map(is_classes, outputs, outputs.values())) else Cosine()
+        """A sample that was not seen may lose all of the largest value that the metric takes."""
+        reach = max(self.reach, *(abs(change) for change, _ in scores)) or 1
+        return interval(scores, -reach, reach, scale=scale, unseen_weight=1)

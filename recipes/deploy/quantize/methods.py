@@ -16,7 +16,7 @@ from onnx.helper import make_node
 from onnx.numpy_helper import from_array, to_array
 
 from ..onnx_export import quietly
-from ..onnx_inspect import import_runtime
+from ..onnx_inspect import import_runtime, load_model
 
 Feeds = Callable[[], Iterator[dict[str, Any]]]
 """Gives the calibration data anew."""
@@ -67,9 +67,10 @@ def prepare(source: Path, target: Path) -> list[Layer]:
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath, options.log_severity_level = str(target), 4
     disabled = ["MatMulAddFusion"]  # its Gemm hides a layer from the weight-only quantiser
-    runtime.InferenceSession(
-        source, options, ["CPUExecutionProvider"], disabled_optimizers=disabled
-    )
+    # Given a path, the runtime would leave the weights of a .data file there, and only name it.
+    whole = load_model(source).SerializeToString()
+    runtime.InferenceSession(whole, options, ["CPUExecutionProvider"], disabled_optimizers=disabled)
+    del whole
     model = onnx.load(target)
     weights = {one.name: one for one in model.graph.initializer if one.data_type == one.FLOAT}
     layers, seen = [], set[str]()

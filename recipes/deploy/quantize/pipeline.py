@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import onnx
-
 from ..compare_models import (
     Close,
     Finding,
@@ -25,11 +23,14 @@ from ..compare_models import (
 from ..onnx_export import publish, staging_folder
 from ..onnx_inspect import Summary, summarize
 from ..ort_threads import available_cpus
-from .budgets import FEWEST_SAMPLES, Budget, Estimate, default_budget
+from .budgets import Budget
 from .damage import Damage
+from .defaults import default_budget
+from .disk import blame_the_disk
+from .intervals import Estimate
 from .methods import Method, instructions, methods_for, prepare, saturates
 from .report import KeptLayer, Report
-from .running import Calls, Runner, Scoring, float_outputs
+from .running import Calls, Runner, Scoring, answers
 from .samples import Batch, rows_in, split
 from .search import FASTER, MISSES, Candidate, Search
 
@@ -53,9 +54,9 @@ def _finding(id: str, cause: str, place: Place | None = None) -> Finding:
 def _too_few(budget: Budget, scoring: Scoring, reference: Runner, part: list[Batch]) -> str | None:
     """Whether even the float file itself could not be shown to meet the budget."""
     rows = rows_in(part)
-    scores = scoring.scores(reference, part[0]) if part and not budget.needs_labels else []
-    counts = (round(FEWEST_SAMPLES * 1.03**power) for power in range(400))
-    needed = FEWEST_SAMPLES
+    scores = scoring.scores(reference, part[0]) if part else []
+    counts = (round(budget.fewest_samples * 1.03**power) for power in range(400))
+    needed = budget.fewest_samples
     if scores:
         enough = (
             n for n in counts if budget.estimate(scores, n / part[0].rows).low >= budget.least
@@ -198,6 +199,7 @@ def quantize(
     *,
     goal: Literal["speed", "size"] | None = None,
     budget: Budget | None = None,
+    are_classes: bool | None = None,
     time_limit: float = 1800,
     threads: int | None = None,
     locate: Locate | None = None,
@@ -207,11 +209,13 @@ def quantize(
 
     `examples` yields batches, as a DataLoader does: mappings by input name, or tensors in the
     inputs' order. It is read once. `budget` is an `Agreement`, a `Cosine` or a `Metric`, and is
-    chosen from the outputs if left out. With no `goal`, the fastest file wins, or else the
-    smallest. After `time_limit` seconds the search stops, and its best so far is judged. `locate`
-    turns a module's name into its place in the source, as `source_lines` does.
+    chosen from the outputs if left out; `are_classes` then says whether the largest of an output's
+    values is its answer, if you know. With no `goal`, the fastest file wins, or else the smallest.
+    After `time_limit` seconds the search stops, and its best so far is judged. `locate` turns a
+    module's name into its place in the source, as `source_lines` does.
 
-    A refusal is a report and leaves an older file alone. Bad data raises ValueError.
+    A refusal is a report and leaves an older file alone. Bad data raises ValueError, and a full
+    disk OSError.
 
     Speed is measured on `threads` threads, by default the available cores. `progress` is given a
     message at each stage.
@@ -229,19 +233,24 @@ def quantize(
     deadline, (cpu, found) = time.monotonic() + time_limit, instructions()
     with staging_folder(path) as folder:
         tell("reading the examples")
-        labels = bool(budget and budget.needs_labels)
-        search_part, verdict_part = split(examples, summary, folder, labels=labels)
-        float_bytes = _bytes_of(Path(source))
+        search_part, verdict_part = split(examples, summary, folder)
+        float_bytes = sum(file.stat().st_size for file in (summary.path, *summary.weight_files))
         if float_bytes > LARGEST_BYTES:
             raise ValueError(f"the file has {float_bytes / 1e9:.1f} GB, and the limit is 1.9 GB")
-        if not (layers := prepare(Path(source), folder / "float.onnx")):
+        try:
+            layers = prepare(summary.path, folder / "float.onnx")
+        except Exception as error:  # the runtime's exceptions share no base class
+            blame_the_disk(error, folder, float_bytes)
+            raise ValueError(f"ONNX Runtime cannot load {source}: {error}") from error
+        if not layers:
             raise ValueError(
                 "the main graph has no float32 Conv, MatMul, Gemm or embedding weights"
             )
         calls = Calls(summary)
-        reference = Runner(Path(source), calls, threads)
-        outputs = float_outputs(reference, calls.prepared(search_part[0].load()))
-        budget = budget or default_budget(outputs)
+        reference = Runner(summary.path, calls, threads)
+        survey = partial(answers, reference, calls, search_part)
+        outputs, _ = next(survey())
+        budget = (budget or default_budget(survey(), are_classes)).fitted(survey())
         tell(f"the budget is {budget}")
         scoring = Scoring(reference, calls, budget)
         machine = f"{cpu} ({', '.join(found)}), {threads} thread{'s' * (threads > 1)}"
@@ -282,11 +291,3 @@ def quantize(
         ]
         files = publish(report.files, path)
         return replace(report, files=files, kept_float=kept, notes=report.notes + notes)
-
-
-def _bytes_of(file: Path) -> int:
-    graph = onnx.load(file, format="protobuf", load_external_data=False).graph
-    names = {
-        one.value for t in graph.initializer for one in t.external_data if one.key == "location"
-    }
-    return sum(one.stat().st_size for one in (file, *(file.parent / name for name in names)))

@@ -1,5 +1,7 @@
 """Run a file on a batch of samples: in one call or, for a decoder, over steps with its cache."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -8,10 +10,11 @@ import torch
 from ..compare_models import Probe, Tensors, as_inputs, carry, verify
 from ..onnx_inspect import Summary
 from ..ort_threads import Settings, open_session
-from .budgets import Budget, Scored, Scores
-from .samples import Batch, has_free_batch, is_decoder
+from .budgets import Answer, Budget, Scored
+from .intervals import Scores
+from .samples import Batch, has_free_batch, is_decoder, park
 
-DECODED_STEPS = 6
+DECODED_STEPS, _SURVEYED_ROWS = 6, 128
 
 
 class Calls:
@@ -88,13 +91,25 @@ class Scoring:
         if not answer.exists():
             outputs = float_outputs(self._reference, inputs)
             shapes = {name: list(tensor.shape) for name, tensor in outputs.items()}
-            torch.save((shapes, self.budget.keep(outputs, inputs)), answer)
+            park((shapes, self.budget.keep(outputs, inputs)), answer)
         judge = self.budget.judge(inputs, *torch.load(answer))
         probe = Probe({}, "a batch", partial(dict, inputs))
         judgement = verify(_Recorded(), candidate, [probe], judge).results[0].judgement  # type: ignore[arg-type]
         if not isinstance(judgement, Scored):
             raise RuntimeError(judgement.note)
-        return list(judgement.scores)
+        scores = list(judgement.scores)
+        if len(scores) == len(batch.is_new):
+            scores = list(itertools.compress(scores, batch.is_new))
+        return [score for score in scores if score[1]]
+
+
+def answers(reference: Runner, calls: Calls, batches: Iterable[Batch]) -> Iterator[Answer]:
+    """Enough of them to show what the outputs are."""
+    rows = 0
+    for batch in batches:
+        yield float_outputs(reference, example := calls.prepared(batch.load())), example
+        if (rows := rows + batch.rows) >= _SURVEYED_ROWS:
+            break
 
 
 def float_outputs(reference: Runner, inputs: Tensors) -> Tensors:

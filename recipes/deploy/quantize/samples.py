@@ -1,9 +1,9 @@
 """The user's examples: checked, cut into small batches, and parked on disk in two parts."""
 
-import hashlib
+import io
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compare_models import Tensors, as_inputs, tensors_in
-from ..onnx_inspect import Summary
+from ..compare_models import Tensors, axes_of, map_tensors, split_example, types_of
+from ..onnx_inspect import Summary, Value
+from .repeats import Repeats
 
 BATCH, MOST_KEPT, MOST_READ = 8, 1800, 20_000
 """At most MOST_KEPT samples are used, drawn at random from the first MOST_READ."""
@@ -22,11 +23,22 @@ _FILLED_IN = ("past_key_values.", "position_ids")
 @dataclass(frozen=True)
 class Batch:
     file: Path
-    rows: int
+    is_new: Sequence[bool]
+    """For each sample, whether it comes for the first time. Only those count."""
+
+    @property
+    def rows(self) -> int:
+        return sum(self.is_new)
 
     def load(self) -> Tensors:
         tensors: Tensors = torch.load(self.file)
         return tensors
+
+
+def park(value: Any, file: Path) -> None:
+    """On a full disk, `torch.save` itself raises an error that does not say so."""
+    torch.save(value, buffer := io.BytesIO())
+    file.write_bytes(buffer.getbuffer())
 
 
 def rows_in(batches: Iterable[Batch]) -> int:
@@ -42,87 +54,76 @@ def has_free_batch(summary: Summary) -> bool:
     return len(firsts) == 1 and not isinstance(firsts.pop(), int)
 
 
-def _named(example: Any, names: Sequence[str], with_labels: bool) -> Tensors:
-    if not isinstance(example, Mapping):
-        parts = example if isinstance(example, tuple | list) else [example]
-        tensors = tensors_in(list(as_inputs(dict(enumerate(parts))).values()))  # type: ignore[arg-type]
-        if len(tensors) < len(names):
-            raise ValueError(f"an example has {len(tensors)} tensors, and the model takes {names}")
-        # A DataLoader yields its labels after the inputs.
-        labels = ("label", *(f"label_{n}" for n in range(2, len(tensors) + 1)))
-        return dict(zip([*names, *labels * with_labels], tensors, strict=False))
-    found = {n: t for n, t in as_inputs(example).items() if isinstance(t, Tensor)}
-    if missing := [name for name in names if name not in found]:
-        raise ValueError(f"the examples have {list(example)}, and lack the numeric input {missing}")
-    return found if with_labels else {name: found[name] for name in names}
-
-
-def _checked(name: str, tensor: Tensor, declared: Any) -> Tensor:
-    shape, wanted = tuple(tensor.shape), declared.shape
+def _check(tensor: Any, declared: Value) -> None:
+    name, wanted = declared.name, declared.shape
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"the input {name} is {declared.dtype}, and only numbers can be given")
+    shape = tuple(tensor.shape)
     if wanted is not None and (
         len(shape) != len(wanted)
         or any(isinstance(size, int) and size != n for size, n in zip(wanted, shape, strict=True))
     ):
         raise ValueError(f"{name} has the shape {shape}, and the model takes {tuple(wanted)}")
-    dtype = getattr(torch, declared.dtype, None)
-    # NumPy makes float64 and int64 unless told otherwise. Bytes for floats would hide a scaling.
-    widths = {tensor.dtype, dtype} <= {torch.int32, torch.int64}
-    if not (
-        tensor.dtype == dtype or widths or (tensor.dtype, dtype) == (torch.double, torch.float)
-    ):
-        kind = str(tensor.dtype).removeprefix("torch.")
-        raise ValueError(f"{name} is {kind}, and the model takes {declared.dtype}")
-    tensor = tensor.detach().to("cpu", dtype)
     if tensor.is_floating_point() and (tensor.isnan() | tensor.isposinf()).any():
         raise ValueError(f"{name} holds NaN or infinity, which no range can be calibrated on")
-    return tensor
 
 
-def _digest(tensors: Iterable[Tensor]) -> bytes:
-    digest = hashlib.sha1()
-    for tensor in tensors:
-        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.digest()
+def _rows(tensors: Tensors) -> set[int]:
+    return {len(tensor) if tensor.dim() else 0 for tensor in tensors.values()}
 
 
-def _new_batches(examples: Iterable[Any], summary: Summary, labels: bool) -> Iterator[Tensors]:
-    """A repeated sample is left out: it is no new evidence, and could land in both parts."""
+def _new_batches(examples: Iterable[Any], summary: Summary) -> Iterator[tuple[Tensors, list[bool]]]:
+    """Each batch, and which of its samples are new.
+
+    A repeated sample is no new evidence, and could land in both parts. It is left out, or not
+    counted if the file takes only whole batches.
+    """
     skipped = _FILLED_IN if is_decoder(summary) else ()
-    declared = {value.name: value for value in summary.inputs if not value.name.startswith(skipped)}
-    seen, read, is_free = set[bytes](), 0, has_free_batch(summary)
+    declared = [value for value in summary.inputs if not value.name.startswith(skipped)]
+    types = {value.name: types_of(summary)[value.name] for value in declared}
+    is_free, axes = has_free_batch(summary), axes_of(summary)
+    repeats = Repeats(
+        {n: {a - 1: label for a, label in axes.get(n, {}).items() if a} for n in types}
+    )
+    read = distinct = 0
     for number, example in enumerate(examples, 1):
         try:
-            tensors = _named(example, list(declared), labels)
-            tensors |= {name: _checked(name, tensors[name], declared[name]) for name in declared}
-            if is_free and len({len(t) if t.dim() else 0 for t in tensors.values()}) > 1:
+            inputs, others = map_tensors(split_example(example, types), Tensor.cpu)
+            for value in declared:
+                _check(inputs[value.name], value)
+            if is_free and len(_rows(inputs)) > 1:
                 raise ValueError("its tensors differ in their number of rows")
         except ValueError as error:
             raise ValueError(f"example {number}: {error}") from None
-        fresh = []
-        for row in range(len(tensors[next(iter(declared))])) if is_free else [slice(None)]:
-            read += 1
-            digest = _digest(tensors[n][row] if is_free else tensors[n] for n in declared)
-            fresh += [row] * (digest not in seen)
-            seen.add(digest)
-        for start in range(0, len(fresh), BATCH):
-            rows = fresh[start : start + BATCH]
-            yield {n: t[rows] if is_free else t.clone() for n, t in tensors.items()}
+        rows = max(_rows(inputs))
+        if is_free or (rows and len(_rows(inputs)) == 1):
+            is_new = [repeats.is_new({n: t[row] for n, t in inputs.items()}) for row in range(rows)]
+        else:
+            is_new = [repeats.is_new(inputs, may_be_padded=False)]
+        tensors = inputs | {name: tensor.detach() for name, tensor in others.items()}
+        fresh = [row for row, new in enumerate(is_new) if new]
+        for start in range(0, len(fresh), BATCH) if is_free else ():
+            some = fresh[start : start + BATCH]
+            part = {n: t[some] if t.shape[:1] == (rows,) else t for n, t in tensors.items()}
+            yield part, [True] * len(some)
+        if fresh and not is_free:
+            yield {name: tensor.clone() for name, tensor in tensors.items()}, is_new
+        read, distinct = read + len(is_new), distinct + len(fresh)
         if read >= MOST_READ:
             break
-    if len(seen) < 2:
-        why = "there are no examples" if not seen else "the examples are one sample, or all alike"
+    if distinct < 2:
+        why = "the examples are one sample, or all alike" if distinct else "there are no examples"
         raise ValueError(f"{why}; give real, varied data")
 
 
 def split(
-    examples: Iterable[Any], summary: Summary, folder: Path, *, labels: bool
+    examples: Iterable[Any], summary: Summary, folder: Path
 ) -> tuple[list[Batch], list[Batch]]:
     """A third for the search, and two thirds for the verdict. One batch is in memory at a time."""
     kept: list[Batch] = []
     draw, names, total = random.Random(0), itertools.count(), 0
-    for count, tensors in enumerate(_new_batches(examples, summary, labels), 1):
-        first = next(iter(tensors.values()))
-        batch = Batch(folder / f"{next(names)}.pt", len(first) if first.dim() else 1)
+    for count, (tensors, is_new) in enumerate(_new_batches(examples, summary), 1):
+        batch = Batch(folder / f"{next(names)}.pt", is_new)
         if total < MOST_KEPT:
             kept.append(batch)
             total += batch.rows
@@ -131,7 +132,7 @@ def split(
             kept[place] = batch
         else:
             continue
-        torch.save(tensors, batch.file)
+        park(tensors, batch.file)
     search, verdict = kept[::3], [batch for number, batch in enumerate(kept) if number % 3]
     draw.shuffle(search)  # data may be sorted by class, and calibration reads only the first ones
     return search, verdict

@@ -13,8 +13,9 @@ import onnx
 
 from ..compare_models import Tensors
 from ..ort_threads import time_in_turn
-from .budgets import Scores
 from .damage import Damage, Ranking
+from .disk import blame_the_disk
+from .intervals import Scores
 from .methods import Layer, Method, with_neighbours
 from .report import Trial
 from .running import Calls, Runner, Scoring
@@ -110,6 +111,8 @@ class Search:
             self._tick()
             if rows >= _GLANCE and scores and budget.estimate(scores).high < budget.least:
                 return budget.estimate(scores).mean, False
+        if not scores:
+            raise ValueError("no sample can be scored, as all are padding or repeats")
         expected = budget.estimate(scores, self.verdict_rows / rows)
         return expected.mean, expected.low >= budget.least
 
@@ -133,6 +136,7 @@ class Search:
                 trial, size_ratio=file.stat().st_size / self.float_bytes, speedup=speedup
             )
         except Exception as error:  # quantisers and runtimes raise all kinds
+            blame_the_disk(error, self.source.parent, self.float_bytes)
             trial = replace(trial, outcome=f"fails with {' '.join(str(error).split())[:160]}")
         else:
             trial = replace(trial, outcome="no gain")
@@ -164,6 +168,7 @@ class Search:
             except _OutOfTime:
                 raise
             except Exception as error:
+                blame_the_disk(error, self.source.parent, self.float_bytes)
                 self.tell(f"the layers cannot be ranked: {' '.join(str(error).split())[:160]}")
                 self._rankings[method.name] = []
         return self._rankings[method.name]

@@ -1,11 +1,12 @@
 """The search, its proof and its explanations. The goal is size, or the clock is the test's own."""
 
+import errno
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
-import scipy.stats
 import torch
 from torch import nn
 
@@ -202,7 +203,7 @@ def test_the_time_limit_ends_the_search(healthy, tmp_path):
 @pytest.mark.parametrize(
     ("examples", "message"),
     [
-        ([{"image": CENTRES}], r"have \['image'\], and lack the numeric input \['x'\]"),
+        ([{"image": CENTRES}], r"have \['image'\], and lack the input \['x'\]"),
         ([CENTRES, CENTRES[:, :9]], r"example 2: x has the shape \(5, 9\)"),
         ([CENTRES.byte()], "x is uint8, and the model takes float32"),
         ([CENTRES.log()], "x holds NaN"),
@@ -230,7 +231,7 @@ def test_free_axes_and_their_guards_survive(tmp_path, clock, fastest):
     with quietly():
         torch.onnx.export(model.eval(), (torch.rand(2, 3, 8, 8),), tmp_path / "m.onnx", **axes)
     report = quantize(
-        tmp_path / "m.onnx", [torch.rand(90, 3, 8, 8)], tmp_path / "q.onnx", budget=Cosine()
+        tmp_path / "m.onnx", [torch.rand(900, 3, 8, 8)], tmp_path / "q.onnx", budget=Cosine()
     )
     assert report.verdict == "verified", report
     file, x = OnnxFile(report.files[0]), torch.rand(5, 3, 8, 14)
@@ -254,20 +255,6 @@ def test_a_large_weight_of_a_convolution_coarsens_only_its_own_block(tmp_path, c
     assert errors[block:].max() <= 0.5 / 127
 
 
-@pytest.mark.parametrize(("right", "count"), [(200, 200), (97, 100), (1, 30)])
-def test_the_interval_of_an_agreement_is_the_exact_one(right, count):
-    found = Agreement().estimate([(1, 1)] * right + [(0, 1)] * (count - right))
-    assert (found.low, found.high) == pytest.approx(
-        scipy.stats.binomtest(right, count).proportion_ci(), abs=1e-3
-    )
-
-
-def test_tokens_that_err_together_count_for_less_than_those_that_err_apart():
-    together = Agreement().estimate([(1, 50)] * 98 + [(0, 50)] * 2)
-    apart = Agreement().estimate([(0.98, 50)] * 100)
-    assert together.mean == pytest.approx(apart.mean) and together.low < 0.94 < 0.97 < apart.low
-
-
 def test_padding_is_not_judged_and_the_worst_output_decides():
     random = np.random.default_rng(0)
     wanted = {n: torch.tensor(random.normal(size=(2, 3, 4))) for n in ("a", "b")}
@@ -284,9 +271,51 @@ def test_only_an_x86_without_vnni_gets_a_reduced_range():
     assert list(map(methods.saturates, cpus)) == [True, False, False, False]
 
 
-@pytest.mark.parametrize("count", [2, 5, 200])
-def test_the_interval_of_a_cosine_is_students(count):
-    cosines = np.random.default_rng(count).normal(0.9, 0.003, count)
-    found = Cosine().estimate([(one, 1) for one in cosines])
-    wanted = scipy.stats.ttest_1samp(cosines, 0).confidence_interval()
-    assert (found.low, found.high) == pytest.approx(tuple(wanted), abs=1e-9)
+def test_a_file_as_the_default_exporter_writes_it_has_its_weights_beside_it(tmp_path, clock):
+    with quietly():
+        torch.onnx.export(Net().eval(), (CENTRES,), tmp_path / "m.onnx", output_names=["y"])
+    whole = sum(file.stat().st_size for file in tmp_path.iterdir())
+    assert (tmp_path / "m.onnx.data").stat().st_size > whole / 2
+    batches = list(zip(*(part.split(5) for part in data()), strict=True))
+    report = quantize(tmp_path / "m.onnx", batches, tmp_path / "out" / "q.onnx", goal="size")
+    assert report.size_ratio == report.files[0].stat().st_size / whole < 0.4, report
+    (tmp_path / "m.onnx.data").unlink()
+    assert OnnxFile(report.files[0])({"x": CENTRES})["y"].argmax(1).tolist() == [0, 1, 2, 3, 4]
+
+
+class Regressor(nn.Module):
+    """A price, which int8 keeps, beside a rate that is the small difference of two large sums."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.head = nn.Linear(32, 256), nn.Linear(256, 3)
+        self.first.weight.data[128:] = self.first.weight.data[:128] + torch.randn(128, 32) / 2000
+        self.head.weight.data[1, 128:] = -self.head.weight.data[1, :128]
+        self.head.bias.data[0] = 1000
+
+    def forward(self, x):
+        return self.head(self.first(x))
+
+
+def test_a_regressor_with_one_large_column_keeps_its_small_ones(tmp_path, clock):
+    model, x = Regressor(), data(2000, seed=7)[0]
+    file = exported(model, tmp_path / "m.onnx")
+    report = quantize(file, [data()[0]], tmp_path / "q.onnx", goal="size")
+    assert "each column" in report.budget and search.MISSES in str(report.trials), report
+    wanted, got = model(x).detach(), OnnxFile(report.files[0])({"x": x})["y"]
+    assert (((got - wanted) ** 2).mean(0) / wanted.var(0)).max() < 0.02
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), RuntimeError("parsing")])
+def test_a_full_disk_is_not_blamed_on_the_budget(healthy, tmp_path, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(methods.Method, "__call__", fail)
+    if not isinstance(error, OSError):
+        assert quantize(healthy, loader(), tmp_path / "q.onnx").verdict == "refused"
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4096))
+    with pytest.raises(OSError, match="No space left"):
+        quantize(healthy, loader(), tmp_path / "q.onnx")
+    assert not list(tmp_path.iterdir())
