@@ -46,7 +46,9 @@ def project(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         exec(MODELS, {"__name__": "__main__"})
-    np.savez(folder / "data.npz", pixels=np.random.default_rng(0).normal(size=(5, 3)).astype("f"))
+    np.savez(
+        folder / "data.npz", label=np.arange(5), pixels=np.random.default_rng(0).normal(size=(5, 3))
+    )
     return folder
 
 
@@ -89,7 +91,7 @@ def test_bad_data_names_its_cause(project):
         "uneven.npz": "equally many samples",
         "text.npz": "cannot be read",
         "net.py:nothing": "must yield examples",
-        "data.csv": "FILE.npz or FILE.py:FUNC",
+        "net.py": "FILE.npz, a table of numbers or FILE.py:FUNC",
     }
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):

@@ -117,3 +117,8 @@ def test_cells_that_arrive_after_a_refusal_do_not_run_until_it_is_mended():
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+def test_a_table_is_found_and_keeps_its_columns(pages):
+    (pages / "reviews.csv").touch()
+    assert checked("reviews.csv:a,b", page.model_or_path()) == f"{pages / 'reviews.csv'}:a,b"

@@ -1,20 +1,22 @@
-"""DATA: how users hand over examples. Each kind is read as a stream."""
+"""DATA: how users hand over examples. Each kind comes as a stream of batches."""
 
 import contextlib
 import io
 import itertools
 import math
 import random
+import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from torchbook.inputs.images import open_image
+from torchbook.inputs.columns import TABLES, Table, lines_of
+from torchbook.inputs.images import images_in, open_image
 from torchbook.inputs.model_spec import InputError, call_function, is_example, raised_in
 
-MOST_EXAMPLES, MOST_SAMPLES, MOST_TEXT_BYTES = 10_000, 1800, 64 * 2**20
+MOST_EXAMPLES, MOST_SAMPLES = 10_000, 1800
 """A folder or a text file gives MOST_SAMPLES at most, drawn at random."""
 _BATCH = 8
 Shape = Sequence[int | str]
@@ -44,9 +46,22 @@ class _Rows:
         return np.frombuffer(data, self._dtype).reshape(shape)
 
 
-def _batches(path: Path, shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
+def _in_batches(
+    read: Callable[[int], dict[str, Any]], count: int, shapes: Sequence[Shape]
+) -> Iterator[dict[str, Any]]:
+    """`read` gives the next so many of `count` samples."""
     import numpy as np
 
+    fixed = (shape[0] for shape in shapes if shape and isinstance(shape[0], int))
+    size, batch = next(fixed, min(_BATCH, count)), dict[str, Any]()
+    for start in range(0, count, size):
+        new = read(min(size, count - start))
+        # The last batch overlaps the one before it, so that it is as large as the others.
+        batch = {n: np.concatenate([batch.get(n, x[:0]), x])[-size:] for n, x in new.items()}
+        yield batch
+
+
+def _batches(path: Path, shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
     with zipfile.ZipFile(path) as archive, contextlib.ExitStack() as streams:
         arrays = {
             name.removesuffix(".npy"): _Rows(streams.enter_context(archive.open(name)))
@@ -57,22 +72,23 @@ def _batches(path: Path, shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
             raise InputError(
                 f"{path} needs arrays with equally many samples on axis 0; it has {counts}."
             )
-        (name, first), count = next(iter(arrays.items())), max(counts.values())
-        if len(arrays) == 1 and any(len(first.shape) == len(shape) + 1 for shape in shapes):
-            yield from ({name: first.read(1)[0]} for _ in range(count))
-            return
-        fixed = (shape[0] for shape in shapes if shape and isinstance(shape[0], int))
-        size, batch = next(fixed, min(_BATCH, count)), dict[str, Any]()
-        for start in range(0, count, size):
-            new = {name: array.read(min(size, count - start)) for name, array in arrays.items()}
-            # The last batch overlaps the one before it, so that it is as large as the others.
-            batch = {n: np.concatenate([batch.get(n, x[:0]), x])[-size:] for n, x in new.items()}
-            yield batch
+
+        def read(rows: int) -> dict[str, Any]:
+            return {name: array.read(rows) for name, array in arrays.items()}
+
+        count = max(counts.values())
+        ranks = [len(array.shape) for name, array in arrays.items() if name != "label"]
+        if any(ranks == [len(shape) + 1] for shape in shapes):  # each row is a whole call
+            yield from ({name: x[0] for name, x in read(1).items()} for _ in range(count))
+        else:
+            yield from _in_batches(read, count, shapes)
 
 
-def _from_archive(path: Path, shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
+def _from_archive(path: Path, shapes: Sequence[Shape]) -> Iterator[Any]:
     try:
-        yield from _batches(path, shapes)
+        for batch in _batches(path, shapes):
+            is_unnamed = all(re.fullmatch(r"arr_\d+", name) for name in batch)
+            yield tuple(batch.values()) if is_unnamed else batch
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} cannot be read as np.savez writes it: {error}.") from None
 
@@ -89,53 +105,89 @@ def _from_function(spec: str) -> Iterator[Any]:
         raise InputError(f"{spec} must yield examples: tensors, tuples of arguments or dicts.")
 
 
-def _samples(path: Path, takes: str) -> list[Any]:
-    """A text file's lines, or the paths of a folder's images."""
-    if takes == "photos" and path.is_dir():
-        from PIL import Image
+def _from_table(table: Table, chosen: Sequence[str], shapes: Sequence[Shape]) -> Iterator[Any]:
+    """Columns go to the inputs of their names, or side by side into the only input."""
+    import numpy as np
 
-        readable = {
-            end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN
-        }
-        files = (file for file in sorted(path.rglob("*")) if file.suffix.lower() in readable)
-        return [file for file in files if file.is_file() and not file.name.startswith(".")]
-    if takes == "texts" and path.is_file():
-        import chardet
+    others = [name for name in table.names if name != "label"]
+    fits = any(tuple(shape[1:]) == (len(others),) for shape in shapes)
+    if not chosen and fits and list not in map(type, table.records[0][1].values()):
+        chosen = others
+    numeric, remaining = table.numeric_columns(), iter(table.records)
+    # A column that begins with numbers is meant to hold them, so a cell that does not is named.
+    meant = Table(table.path, table.records[:1], table.names).numeric_columns()
+    names = [*chosen, *({"label"} & {*numeric})] if chosen else meant
 
-        with path.open("rb") as stream:
-            data = stream.read(MOST_TEXT_BYTES)
-        text = data.decode(chardet.detect(data)["encoding"] or "utf-8", "replace")
-        if "\0" in text:
-            raise InputError(f"{path} is not a text file.")
-        return list(filter(None, map(str.strip, io.StringIO(text, newline=None))))
-    kinds = {"photos": "a folder of images", "texts": "a text file with one sample a line"}
-    raise InputError(f"this model's DATA is {kinds.get(takes, 'FILE.npz')}, which {path} is not.")
+    def read(rows: int) -> dict[str, Any]:
+        records = list(itertools.islice(remaining, rows))
+        return {name: table.array(records, name) for name in names}
+
+    for batch in _in_batches(read, len(table.records), shapes):
+        if not chosen:
+            yield batch
+            continue
+        columns = np.column_stack([batch.pop(name) for name in chosen])
+        yield columns, *batch.values()
+
+
+def _drawn(samples: Sequence[Any], path: Path, takes: str) -> Iterator[list[Any]]:
+    if not samples:
+        raise InputError(f"{path} holds no {takes}.")
+    samples = random.Random(0).sample(samples, min(len(samples), MOST_SAMPLES))
+    return (samples[start : start + _BATCH] for start in range(0, len(samples), _BATCH))
+
+
+def _texts_from_table(table: Table, chosen: Sequence[str], preprocess: Any) -> Iterator[Any]:
+    if len(chosen := chosen or [table.text_column()]) > 2:
+        raise InputError(f"a model reads one text or a pair, and not the columns {chosen}.")
+    by_text = {tuple(table.text(one, name) for name in chosen): one for one in table.records}
+    labels = {"label"} & {*table.numeric_columns()}
+    for batch in _drawn(list(filter(all, by_text)), table.path, "texts"):
+        records = [by_text[texts] for texts in batch]
+        inputs = preprocess([texts if texts[1:] else texts[0] for texts in batch])
+        yield inputs | {name: table.array(records, name) for name in labels} if labels else inputs
 
 
 def _preprocessed(path: Path, preprocess: Any) -> Iterator[Any]:
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if not (samples := _samples(path, preprocess.takes)):
-        raise InputError(f"{path} holds no {preprocess.takes}.")
-    samples = random.Random(0).sample(samples, min(len(samples), MOST_SAMPLES))
-    for start in range(0, len(samples), _BATCH):
-        batch = samples[start : start + _BATCH]
-        yield preprocess(batch if preprocess.takes == "texts" else list(map(open_image, batch)))
+    if preprocess.takes == "photos" and path.is_dir():
+        for files in _drawn(list(images_in(path)), path, "photos"):
+            yield preprocess(list(map(open_image, files)))
+    elif preprocess.takes == "texts" and path.is_file():
+        yield from map(preprocess, _drawn(list(dict.fromkeys(lines_of(path))), path, "texts"))
+    else:
+        kinds = {"photos": "a folder of images", "texts": "a text file with one sample a line"}
+        kind = kinds.get(preprocess.takes, "FILE.npz")
+        raise InputError(f"this model's DATA is {kind}, which {path} is not.")
+
+
+def split_columns(spec: str) -> tuple[str, list[str]]:
+    """`FILE.csv:a,b` as the file and its columns. Any other DATA has none."""
+    if match := re.fullmatch(rf"(.*(?:{'|'.join(map(re.escape, TABLES))})):(.+)", spec, re.I):
+        return match[1], [name.strip() for name in match[2].split(",")]
+    return spec, []
 
 
 def stream_examples(spec: str, shapes: Sequence[Shape], preprocess: Any = None) -> Iterator[Any]:
     """The examples of `spec`. Arrays are cut into batches to fit the first of `shapes` that has a
     fixed batch size; each shape is that of a first input. Images and text need a `preprocess`."""
-    if spec.lower().endswith(".npz"):
-        return _from_archive(Path(spec).expanduser(), shapes)
     if ".py:" in spec:
         return _from_function(spec)
-    if preprocess is None:
+    file, chosen = split_columns(spec)
+    path, takes = Path(file).expanduser(), preprocess and preprocess.takes
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if path.suffix.lower() == ".npz":
+        return _from_archive(path, shapes)
+    if path.suffix.lower() in TABLES and takes == "texts":
+        return _texts_from_table(Table.read(path, chosen), chosen, preprocess)
+    if path.suffix.lower() in TABLES and not takes:
+        return _from_table(Table.read(path, chosen), chosen, shapes)
+    if not takes:
         raise InputError(
-            f"--examples takes FILE.npz or FILE.py:FUNC, not {spec!r}. Images and text need an "
-            "hf: or timm: model, which knows how to read them."
+            f"--examples takes FILE.npz, a table of numbers or FILE.py:FUNC, not {spec!r}. Images "
+            "and text need an hf: or timm: model, which knows how to read them."
         )
-    return _preprocessed(Path(spec).expanduser(), preprocess)
+    return _preprocessed(path, preprocess)
 
 
 def load_examples(spec: str, shapes: Sequence[Shape], preprocess: Any = None) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torchbook.errors import UsageError, nearest
 from torchbook.inputs import places
+from torchbook.inputs.example_data import split_columns
 from torchbook.inputs.model_spec import is_model_spec, is_pretrained, split_spec
 
 
@@ -125,11 +126,16 @@ def model() -> Rule:
     )
 
 
+def _found_data(value: str) -> Any:
+    file = split_columns(value)[0]
+    return _found(file, Path.exists) + value.removeprefix(file)
+
+
 def model_or_path() -> Rule:
     """For DATA, and for a model that may also be an ONNX file."""
     return _optional_path(
         "an existing file or folder, FILE.py:FUNC, or a model's name",
-        lambda v: _found_model(v) if is_model_spec(v) else _found(v, Path.exists),
+        lambda v: _found_model(v) if is_model_spec(v) else _found_data(v),
         lambda v: not is_model_spec(v) or _is_model(v),
     )
 
