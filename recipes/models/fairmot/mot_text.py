@@ -23,6 +23,7 @@ _HEADINGS = (
     r".*height.*|(bb|bbox|box)?h",
 )
 _OTHER_BOXES = r"(bb|bbox|box)?([xy](2|max|c|cent(er|re))|c[xy]|right|bottom)"
+_COMMENT = r"^\s*#(?![A-Z/0]+[!?]|N/A)|\s#(?!\S)"  # but not a spreadsheet's #DIV/0!
 _THOUSANDS = r"[-−+]?[1-9]\d{0,2}[.,]\d{3}"
 
 
@@ -72,19 +73,20 @@ def _check_header(fields: list[str]) -> None:
             )
 
 
-def _check_marks(file: Path, marked: list[tuple[int, str]]) -> None:
-    """In 1,648 the comma is decimal only if other values show that. Beside those, 1.648 is unclear.
+def _check_marks(file: Path, marked: list[tuple[int, str]], semicolons: bool) -> None:
+    """1,648 has decimals only if other values show that. So has 1.648, where commas may be decimal.
 
     `marked` has the values that hold a comma or a point, each with its line.
     """
     unclear = [(line, field) for line, field in marked if re.fullmatch(_THOUSANDS, field)]
     clear = "".join(field for _, field in marked if not re.fullmatch(_THOUSANDS, field))
-    decimal = {mark for mark in ",." if mark in clear} or {"."}
+    decimal = {mark for mark in ",." if mark in clear} or (set() if semicolons else {"."})
     for line, field in unclear:
         if decimal != {field[-4]}:
             raise ValueError(
                 f"{file.name}, line {line}: {field!r} could be {_number(field)} or "
-                f"{field[:-4]}{field[-3:]}; save it with decimal points, and no mark for thousands"
+                f"{field[:-4]}{field[-3:]}; save it with commas between the values, decimal points "
+                "and no mark for thousands"
             )
 
 
@@ -115,10 +117,10 @@ def read_mot(path: str | os.PathLike[str]) -> Tracks:
     the file at `path` is not text or has no row.
     """
     file, rows, columns, headed = Path(path), [], 0, 0
-    marked: list[tuple[int, str]] = []
+    marked, semicolons = list[tuple[int, str]](), False
     for number, line in enumerate(re.split(r"\r\n?|\n", _text(file)), 1):
         try:
-            fields = _fields(re.split(r"^\s*#|\s#(?!\S)", line)[0])
+            fields = _fields(values := re.split(_COMMENT, line)[0])
             if not fields:
                 continue
             if not columns and _is_prose(fields):
@@ -127,6 +129,7 @@ def read_mot(path: str | os.PathLike[str]) -> Tracks:
                     _check_header(fields)
                 continue
             marked += [(number, f) for f in fields[: len(_COLUMNS)] if "," in f or "." in f]
+            semicolons = ";" in values
             rows.append(_row(fields, max(headed, 10)))
             if (columns := columns or len(fields)) != len(fields):
                 raise ValueError(f"the first row has {columns} values, and this has {len(fields)}")
@@ -134,8 +137,7 @@ def read_mot(path: str | os.PathLike[str]) -> Tracks:
             raise ValueError(f"{file.name}, line {number}: {error}: {line[:80]!r}") from None
     if headed and not rows and _text(file).strip().count("\n"):
         raise ValueError(f"{file.name} has no row of {', '.join(_COLUMNS[:6])}")
-    if any("," in field for _, field in marked):
-        _check_marks(file, marked)
+    _check_marks(file, marked, semicolons)
     table = np.array(rows, float).reshape(-1, 7)
     return Tracks.from_table(table[table[:, 0].argsort(kind="stable")])
 

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import math
+import re
 from pathlib import Path
 
 import torch
@@ -21,6 +22,18 @@ class DataError(ValueError):
     """The data file cannot be used."""
 
 
+def _check_points(path: Path, rows: list[_Row]) -> None:
+    """A spreadsheet that parts values with semicolons may write 1648 as 1.648."""
+    cells = ((line, cell) for line, row in rows for cell in row)
+    pointed = [(line, cell) for line, cell in cells if "." in cell and _number(cell) is not None]
+    if pointed and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for _, cell in pointed):
+        line, cell = pointed[0]
+        raise DataError(
+            f"{path}, line {line}: {cell!r} could also be {cell.replace('.', '')}; save it with "
+            "commas between the values, and no mark for thousands"
+        )
+
+
 def _rows(path: Path) -> list[_Row]:
     """The rows that are not empty, each with its line number."""
     try:
@@ -33,9 +46,12 @@ def _rows(path: Path) -> list[_Row]:
     delimiter = next((mark for mark in "\t;|" if mark in last_line), ",")
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
-        return [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
+        rows = [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
     except csv.Error as error:
         raise DataError(f"{path}, line {reader.line_num}: not CSV ({error})") from None
+    if delimiter == ";":
+        _check_points(path, rows)
+    return rows
 
 
 def _number(cell: str) -> float | None:

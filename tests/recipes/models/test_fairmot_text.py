@@ -61,6 +61,7 @@ def test_empty_frames_and_files_and_no_score(read):
         ("2,1,3,4,5,6", "first row has 10 values, and this has 6"),
         ("2,1,3,oops,5,6", "top is 'oops'"),
         ("2,1,#DIV/0!,4,5,6", "left is '#DIV/0!'"),
+        ("#REF!,1,3,4,5,6", "frame is '#REF!'"),
         ("2,1,3,5,4,5,6,1,1,1,1", "6 to 10 values, and this has 11"),
         ("2,1,,4,5,6", "left is ''"),
         ("2,1,3,4,nan,6", "width is 'nan'"),
@@ -84,6 +85,7 @@ def test_a_bad_row_is_named(read, row, message):
         ("1\t1\t1,648\t2.5\t3\t4", "1,648"),
         ("1,000;1;5;2;3;4", "1,000"),
         ("1;1;1.648;2,5;3;4", "1.648"),
+        ("1;1;1.648;2;3;4", "1.648"),
     ],
 )
 def test_a_mark_that_may_part_thousands_is_refused(read, content, value):

@@ -395,6 +395,7 @@ def test_reads_tables_as_people_save_them(content, tmp_path):
         ("1,,0\n1,2,1", "line 1, column 2"),
         ("1,2,0\n\n1,nan,1", "line 3, column 2: 'nan'"),
         ("1;2;0\n1,5;2;1", "line 2, column 1: '1,5'"),
+        ("950;2;0\n1.648;2;1", "line 2: '1.648' could also be 1648"),
         ("1,2,0\n1,1", "line 2 has 2 values, and line 1 has 3"),
         ("1,2,0\n1,2,0.5", "line 2, column 3: 0.5 is not a class"),
         ("1,2,-1\n1,2,0", "line 1, column 3: -1 is not a class"),
