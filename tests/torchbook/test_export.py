@@ -9,6 +9,7 @@ import pytest
 
 from support import torchbook
 from torchbook.cli import main
+from torchbook.inputs.model_spec import InputError, call_spec
 
 MODELS = """\
 import ctypes, os, pathlib, subprocess, sys, time
@@ -39,6 +40,13 @@ def spoilt_by_a_stall(spoilt=[]):
             spoilt[:] = [True]
             time.sleep(0.01)
         assert not (spoilt and torch.jit.is_tracing())
+        return y
+    return Net(hook), torch.randn(2, 3)
+
+def fills_the_disk():
+    def hook(y):
+        if torch.jit.is_tracing():
+            raise OSError(28, os.strerror(28))
         return y
     return Net(hook), torch.randn(2, 3)
 
@@ -108,6 +116,43 @@ def test_an_exporter_that_kills_the_worker_gives_way_to_the_other(project):
 def test_after_a_stall_the_other_exporter_gets_a_clean_process(project):
     result = export(project, "spoilt_by_a_stall", "--time-limit", "8")
     assert result.returncode == 0 and "Repair: used the legacy exporter" in result.stdout
+
+
+def test_a_full_disk_is_no_fault_of_the_models(project):
+    result = export(project, "fills_the_disk", "--exporter", "legacy")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "out.onnx cannot be written: No space left on device." in result.stderr
+    assert (project / "out.onnx").read_text() == "older" and not strays(project)
+
+
+def test_a_link_stays_and_what_a_killed_run_left_beside_its_target_goes(project, tmp_path):
+    real = (project / "out.onnx").rename(tmp_path / "real.onnx")
+    (project / "out.onnx").symlink_to(real)
+    killed = "from torchbook.worker.staging import *; import os; held = staging(Path()); "
+    subprocess.run([sys.executable, "-c", killed + "held.__enter__(); os._exit(0)"], cwd=tmp_path)
+    assert list(tmp_path.glob(".*"))
+    assert export(project, "crashes_dynamo", "--exporter", "legacy").stdout.startswith(
+        "Verified: out"
+    )
+    assert (project / "out.onnx").is_symlink() and b"pytorch" in real.read_bytes()
+    assert {*tmp_path.iterdir()} == {project, real} and not strays(project)
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        ("net, numpy.ones(2)", "example 1 is of type numpy.ndarray, which torch.as_tensor"),
+        ("net, torch.ones(2), 3", r"example 2 is of type int\."),
+        ("torch.ones(2), net", "first value is of type torch.Tensor, and no torch.nn.Module"),
+        ("net", "the model without an example"),
+        ("None", "a value of type NoneType"),
+    ],
+)
+def test_what_is_wrong_with_a_functions_result_is_told(returned, message, tmp_path):
+    text = f"import numpy, torch\nnet = torch.nn.ReLU()\ndef build(): return {returned}"
+    (file := tmp_path / "returns.py").write_text(text)
+    with pytest.raises(InputError, match=message):
+        call_spec(f"{file}:build")
 
 
 def survivors(project):

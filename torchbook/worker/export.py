@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from torchbook.errors import UsageError
 from torchbook.inputs.model_spec import call_spec, dynamic_axes, is_pretrained, load_pretrained
 from torchbook.worker.records import final_event, staged_event
 from torchbook.worker.supervisor import Event, Job, Tell
 
 
-def run(job: Job, tell: Tell) -> Event:
-    tell(None, "importing torch")
+def _export(job: Job, tell: Tell) -> Event:
     from torchbook.recipes.deploy.onnx_export import destination_of
     from torchbook.recipes.deploy.pretrained_models import export_pretrained, publish_folder
     from torchbook.recipes.deploy.verified_export import verified_export
@@ -39,3 +39,18 @@ def run(job: Job, tell: Tell) -> Event:
             model, example, staging / output.name, more_examples=more, **options
         )
     return staged_event(report, Path(job["folder"]))
+
+
+def run(job: Job, tell: Tell) -> Event:
+    tell(None, "importing torch")
+    from torchbook.recipes.deploy.onnx_export import NO_ROOM
+
+    try:
+        return _export(job, tell)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise UsageError(
+            f"{job['output']} cannot be written: {error.strerror}. While it works, an export needs "
+            "room on that disk for several copies of the weights."
+        ) from error

@@ -1,17 +1,23 @@
 """The worker writes into a hidden folder, and the command moves what passed into place."""
 
+import contextlib
 import shutil
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 
-def staging(folder: Path) -> AbstractContextManager[Path]:
-    """A temporary folder on the same disk as `folder`, which need not exist yet."""
+@contextlib.contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """A temporary folder on the same disk as `folder`, which need not exist yet.
+
+    It is the whole hidden folder, with its lock, as a worker removes it if the command dies.
+    """
     from torchbook.recipes.environment.scratch_beside import scratch_beside
 
-    return scratch_beside(folder / "any file")
+    with scratch_beside(folder / "any file") as work:
+        assert not folder.resolve().is_relative_to(work.parent), "the worker may remove only ours"
+        yield work.parent
 
 
 def move_in(event: Mapping[str, Any], folder: Path) -> None:

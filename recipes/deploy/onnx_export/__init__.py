@@ -9,6 +9,7 @@ source paths, and appears atomically.
 from .checked import export
 from .exporters import Exporter, quietly, to_onnx
 from .saving import (
+    NO_ROOM,
     destination_of,
     publish,
     published_paths,
@@ -19,6 +20,7 @@ from .saving import (
 )
 
 __all__ = [
+    "NO_ROOM",
     "Exporter",
     "destination_of",
     "export",

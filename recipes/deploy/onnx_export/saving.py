@@ -1,6 +1,7 @@
 """Clean an ONNX model, save it, and move it into place."""
 
 import contextlib
+import errno
 import glob
 import mmap
 import os
@@ -18,6 +19,8 @@ from ...environment.scratch_beside import replacing, scratch_beside
 
 SINGLE_FILE_BYTES = 1_900_000_000
 """Protocol buffers stop at 2 GiB; heavier weights go to a second file."""
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The error numbers of a write that found no room."""
 _PARTS = ("graph", "functions", "node", "attribute", "g", "graphs", "initializer", "value_info")
 _IN_HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/")
 

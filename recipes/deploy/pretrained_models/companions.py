@@ -51,7 +51,12 @@ def save_companions(companions: Sequence[Any], folder: Path) -> dict[str, bytes]
     """Fill `folder`, and return its files as transformers wrote them, before they were adapted."""
     folder.mkdir()
     for companion in companions:
-        companion.save_pretrained(folder)
+        try:
+            companion.save_pretrained(folder)
+        except OSError:
+            raise
+        except Exception as error:  # tokenizers raises nothing more specific for a full disk
+            raise OSError(f"the {type(companion).__name__} cannot be saved: {error}") from error
     plain = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
     for companion in companions:
         if isinstance(companion, library("transformers").PreTrainedTokenizerBase):

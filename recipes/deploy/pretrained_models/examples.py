@@ -9,9 +9,7 @@ import numpy as np
 import scipy.signal
 import torch
 from PIL import Image
-from torch import Tensor, nn
-
-from ..compare_models import Ranges, Signature, find_axes
+from torch import Tensor
 
 Sound = tuple[np.ndarray, int]
 """One channel of samples between -1 and 1, and the sample rate."""
@@ -74,28 +72,3 @@ def random_tokens(vocabulary: int, left: bool) -> list[dict[str, Tensor]]:
             {"input_ids": tokens, "attention_mask": (mask.flip(1) if left else mask).long()}
         )
     return found
-
-
-def fitted(model: nn.Module, examples: list[Any], dynamic: Any, ranges: Ranges | None) -> list[Any]:
-    """The examples, cut or repeated to sizes that the file will take, as nobody chose theirs.
-
-    A fixed axis gets the first example's size, and a free one stays inside its range.
-    """
-    if dynamic == "auto" and not ranges:
-        return examples
-    found = find_axes(model, *examples).dynamic if dynamic == "auto" else dynamic
-    first, resized = Signature(model, examples[0], found), []
-    for example in examples:
-        signature, tensors = Signature(model, example), []
-        for name, tensor in signature.inputs.items():
-            for axis, size in enumerate(tensor.shape):
-                free = (ranges or {}).get(first.axes[name].get(axis, ""), (size, size))
-                low, high = (
-                    free if axis in first.axes[name] else [first.inputs[name].shape[axis]] * 2
-                )
-                tensor = tensor.index_select(
-                    axis, torch.arange(max(low, min(size, high), 1)) % size
-                )
-            tensors.append(tensor)
-        resized.append(signature.example_with(tensors))
-    return resized

@@ -9,8 +9,8 @@ from ...environment.scratch_beside import scratch_beside
 from ..onnx_export import destination_of, publish
 from ..verified_export import Report, verified_export
 from ..verified_generation import DECODER, ENCODER, verified_generation
+from .axes import fitted, shapes_in_words, with_tied_axes
 from .companions import save_companions
-from .examples import fitted
 from .folders import Folder, publish_folder
 from .fusing import fuse
 from .loading import Pretrained
@@ -48,7 +48,11 @@ def _export(pretrained: Pretrained, file: Path, fused: bool, options: dict[str, 
         path = file.parent if _has_two_files(pretrained) else file
         report = verified_generation(model, pretrained.examples[0], path, **options)
     else:
-        examples = fitted(model, pretrained.examples, options["dynamic"], options.get("ranges"))
+        examples, dynamic = pretrained.examples, options["dynamic"]
+        if dynamic != "auto":
+            dynamic = options["dynamic"] = with_tied_axes(model, examples, dynamic)
+            notes.append(f"The file takes {shapes_in_words(model, examples[0], dynamic)}.")
+        examples = fitted(model, examples, dynamic, options.get("ranges") or {})
         pretrained = replace(pretrained, examples=examples)
         report = verified_export(model, examples[0], file, more_examples=examples[1:], **options)
     notes += report.notes

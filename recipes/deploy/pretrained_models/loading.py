@@ -86,6 +86,8 @@ def _model(source: Source, dtype: torch.dtype, transformers: Any) -> tuple[Any, 
             return source.load(kind, dtype=dtype, **options)
 
     model, loading = load(_class_of(source, transformers))
+    if source.has("adapter_config.json"):  # the record would speak of the adapter alone
+        raise ValueError(f"{source} has an adapter; merge it into the weights, or use FILE.py:FUNC")
     in_head = [
         key for key in loading["missing_keys"] if not key.startswith(model.base_model_prefix)
     ]

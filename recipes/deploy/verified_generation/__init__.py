@@ -5,7 +5,8 @@
 The files have the names and layout that optimum and Transformers.js read.
 """
 
-from .decoding import DECODER, ENCODER, compare_generation
+from .comparing import compare_generation
+from .decoding import DECODER, ENCODER
 from .exporting import verified_generation
 
 __all__ = ["DECODER", "ENCODER", "compare_generation", "verified_generation"]

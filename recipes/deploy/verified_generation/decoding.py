@@ -6,8 +6,7 @@ model's own tokens, so a near tie cannot send them down different texts.
 
 import inspect
 import itertools
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from ..compare_models import (
     Tensors,
     Verification,
     carry,
+    not_finite,
     verify,
 )
 from .steps import BATCH, cache_in, limits_of, positions_for, positions_of, with_cache
@@ -87,7 +87,7 @@ class _AtOnce(nn.Module):
         return {"logits": logits[mask[:, self.judged].bool()]}
 
 
-class _StepByStep:
+class StepByStep:
     """Feeds a file, or a folder's encoder and decoder, as their clients do."""
 
     def __init__(self, path: Path) -> None:
@@ -132,7 +132,7 @@ class _StepByStep:
         return {"logits": torch.cat(parts, 1)[run.mask[:, judged].bool()]}
 
 
-def _prompts(model: Any, example: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensors]:
+def prompts(model: Any, example: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensors]:
     if model.config.is_encoder_decoder:
         is_text = "input_ids" in example  # other encoders shorten their input, and so its mask
         source = {n: t for n, t in example.items() if is_text or n != "attention_mask"}
@@ -155,7 +155,7 @@ def greedy_run(model: Any, example: Mapping[str, Tensor]) -> Run:
     if not getattr(model, "can_generate", bool)():
         raise ValueError(f"{type(model).__name__} is no transformers model that generates")
     example = {name: torch.as_tensor(value).cpu() for name, value in example.items()}
-    tokens, mask, source = _prompts(model, example)
+    tokens, mask, source = prompts(model, example)
     prompt, limit, cache = tokens.shape[1], limits_of(model)[0], None
     if limit and prompt + 8 > limit:
         raise ValueError(f"the example has {prompt} tokens, and the model only {limit} positions")
@@ -200,21 +200,31 @@ def _runs(model: nn.Module, greedy: Run) -> tuple[list[Run], list[str]]:
     return runs, [f"a loop over more than {length} tokens{beyond} (the model is too large)"]
 
 
+def reference_for(model: nn.Module, run: Run) -> tuple[Eager, Probe]:
+    reference = _AtOnce(model, run)
+    signature = Signature(reference, (run.tokens, run.mask, run.positions, run.source))
+    sizes = {BATCH: len(run.tokens), "total_length": run.tokens.shape[1]}
+    return Eager(reference, signature), Probe(sizes, run.name, signature.inputs.copy)
+
+
 def _results(model: nn.Module, runs: list[Run], path: Path) -> Iterator[Result]:
-    files = _StepByStep(path)
+    files = StepByStep(path)
     for run in runs:
-        reference = _AtOnce(model, run)
-        signature = Signature(reference, (run.tokens, run.mask, run.positions, run.source))
-        sizes = {BATCH: len(run.tokens), "total_length": run.tokens.shape[1]}
-        probe = Probe(sizes, run.name, signature.inputs.copy)
-        yield from verify(Eager(reference, signature), lambda _, r=run: files(r), [probe]).results  # type: ignore[misc]
+        eager, probe = reference_for(model, run)
+        yield from verify(eager, lambda _, r=run: files(r), [probe]).results  # type: ignore[misc]
 
 
-def check_loop(model: nn.Module, greedy: Run, path: Path) -> tuple[Comparison, Verification]:
+def check_loop(
+    model: nn.Module, greedy: Run, path: Path, more: Sequence[Run] = ()
+) -> tuple[Comparison, Verification]:
     runs, not_tried = _runs(model, greedy)
+    tried, runs = [run.name for run in runs], [*runs, *more]
     checked, findings = Verification(tuple(_results(model, runs, path))), []
     if checked.proves_nothing and not checked.failures:
-        raise ValueError("the model's logits are near zero, so a match would prove nothing")
+        eager, probe = reference_for(model, greedy)
+        why = not_finite(eager(probe.make()), {}, model.state_dict())
+        why = why or "the model's logits are near zero"
+        raise ValueError(f"{why}, so a match would prove nothing")
     for failure in checked.failures[:1]:
         note = (
             " ".join(failure.judgement.note.split()).rstrip(".").replace("output 0", "the logits")
@@ -223,18 +233,5 @@ def check_loop(model: nn.Module, greedy: Run, path: Path) -> tuple[Comparison, V
         fix = "Let positions, the past's length and the mask all follow the inputs."
         findings.append(Finding.at(None, "export-loop", cause, fix, "kv_cache"))
     verdict: Any = "different" if findings else "same"
-    tried = [run.name for run in runs]
     evidence = checked.outputs(), findings, len(runs), checked.notes(), tried, not_tried
     return Comparison(verdict, *evidence), checked
-
-
-def compare_generation(
-    model: nn.Module, example: Mapping[str, Tensor], path: str | os.PathLike[str]
-) -> Comparison:
-    """Does a file with a cache, or a folder in optimum's layout, decode as `model` does?
-
-    `example` is what the model's tokenizer or processor gives, and `model` is in eval mode. `path`
-    is the file or folder. Raises ValueError if the model does not generate, the example is too long
-    for it, or its logits are near zero.
-    """
-    return check_loop(model, greedy_run(model, example), Path(path))[0]

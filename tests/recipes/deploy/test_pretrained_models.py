@@ -17,7 +17,6 @@ from torchbook.recipes.deploy.pretrained_models import (
 )
 
 transformers = pytest.importorskip("transformers")
-INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 SIZES = {
     "hidden_size": 16,
     "num_hidden_layers": 1,
@@ -149,7 +148,7 @@ def test_a_file_is_fused_only_if_that_is_surely_faster_and_still_right(bert, tmp
     ("options", "shape"),
     [
         ({"dynamic": None}, [2, 13]),
-        ({"dynamic": {name: {0: "batch"} for name in INPUTS}}, ["batch", 13]),
+        ({"dynamic": {"input_ids": {0: "batch"}}}, ["batch", 13]),
         ({"ranges": {"sequence": (16, 20)}}, ["batch", "sequence"]),
     ],
 )
@@ -165,3 +164,4 @@ def test_a_decoder_with_fixed_axes_has_no_cache(tmp_path):
     report = export_pretrained(load_pretrained(f"hf:{tmp_path}"), tmp_path / "m.onnx", dynamic={})
     inputs = {one.name: one.shape for one in OnnxFile(report.files[0]).session.get_inputs()}
     assert inputs == {"input_ids": [2, 11], "attention_mask": [2, 11]}
+    assert "The file takes input_ids (2, 11), attention_mask (2, 11)." in report.notes

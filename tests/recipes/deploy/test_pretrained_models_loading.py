@@ -129,6 +129,16 @@ def test_settings_that_transformers_would_pass_over_are_refused(bert):
         load_pretrained(f"hf:{bert}")
 
 
+def test_an_adapter_is_neither_passed_over_nor_allowed_to_hide_a_missing_weight(bert):
+    peft = pytest.importorskip("peft")
+    peft.get_peft_model(load_pretrained(f"hf:{bert}").model, peft.LoraConfig()).save_pretrained(
+        bert
+    )
+    rewrite(bert, without="classifier")
+    with pytest.raises(ValueError, match="has an adapter"):
+        load_pretrained(f"hf:{bert}")
+
+
 def test_every_file_comes_from_the_revision(saved, tmp_path, monkeypatch):
     repository = tmp_path / "models--some--one"
     (repository / "refs").mkdir(parents=True)

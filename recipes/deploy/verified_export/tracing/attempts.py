@@ -14,7 +14,7 @@ import onnxscript
 from torch import Tensor
 
 from ...compare_models import Place, Probe, causes_of, place_of_error
-from ...onnx_export import Exporter, quietly, save, to_onnx
+from ...onnx_export import NO_ROOM, Exporter, quietly, save, to_onnx
 from ..repairs import Repairs
 from ..sizes.boundaries import add_boundary
 from ..sizes.conditions import Condition, parse_condition
@@ -109,6 +109,8 @@ class Attempts:
                 traced = to_onnx(model, signature, at.make(), exporter, **options)
                 repairs.mend(traced)
         except Exception as error:
+            if isinstance(error, OSError) and error.errno in NO_ROOM:
+                raise
             self.failures.append(_failure(exporter, error))
             self.trials.tell(exporter, f"{exporter} exporter failed: {self.failures[-1].kind}")
             self._learn(texts, at)
