@@ -154,7 +154,7 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, name, content, messa
 
 
 def test_a_table_of_numbers_fills_the_inputs(tmp_path):
-    rows = [{"a": n, "b": n / 4, "label": n % 2} for n in range(5)]
+    rows = [{"a": n, "b": n / 4, "Label": n % 2} for n in range(5)]
     x, labels = [[n, n / 4] for n in range(5)], [0, 1, 0, 1, 0]
     file = write_table(tmp_path / "t.csv", rows)
     (batch,) = stream_examples(str(file), [("batch", 2)])

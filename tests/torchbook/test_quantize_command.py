@@ -35,11 +35,13 @@ def test_a_decoder_is_exported_compared_and_quantised_with_its_cache(tmp_path):
     assert torchbook("export", "hf:llama", "-o", "out", cwd=tmp_path).returncode == 0
     assert (tmp_path / "out" / "config.json").is_file()
     tokens = np.random.default_rng(0).integers(200, size=(240, 12))
-    np.savez(tmp_path / "data.npz", input_ids=tokens, attention_mask=np.ones_like(tokens))
+    np.savez(
+        tmp_path / "data.npz", input_ids=tokens, attention_mask=np.ones_like(tokens), label=tokens
+    )
     command = ["out/model.onnx", "-o", "q.onnx", "--examples", "data.npz", "--goal", "size"]
     result = torchbook("quantize", *command, "--min-agreement", "0.9", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    result = torchbook("compare", "hf:llama", "q.onnx", cwd=tmp_path)
+    result = torchbook("compare", "hf:llama", "q.onnx", "--examples", "data.npz", cwd=tmp_path)
     assert (result.returncode, "the logits differ" in result.stdout) == (1, True), result.stderr
 
 

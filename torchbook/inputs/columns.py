@@ -6,6 +6,7 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -116,18 +117,22 @@ class Table:
             raise InputError(f"{path} has no column {unknown[0]!r}; it has {names}.")
         return cls(path, records, names)
 
-    def numeric_columns(self) -> list[str]:
-        return [
-            name
-            for name in self.names
-            if all(_numbers(record.get(name)) is not None for _, record in self.records)
-        ]
+    def holds_numbers(self, name: str) -> bool:
+        return all(_numbers(record.get(name)) is not None for _, record in self.records)
+
+    @cached_property
+    def _label(self) -> str | None:
+        named = (name for name in self.names if name.lower() == "label")
+        return next(filter(self.holds_numbers, named), None)
+
+    def labels(self, records: Sequence[Record]) -> dict[str, Any]:
+        """Empty unless there is such a column, and it holds numbers."""
+        return {"label": self.array(records, self._label)} if self._label else {}
 
     def text_column(self) -> str:
         """The one that is named for it, or else the only one that holds words."""
         named = [name for name in self.names if name.lower() in _TEXT_NAMES]
-        numeric = self.numeric_columns()
-        words = [name for name in self.names if name not in numeric]
+        words = [name for name in self.names if not self.holds_numbers(name)]
         # A first line of numbers or sentences is a sample, and no header.
         has_header = all(name.isidentifier() for name in self.names)
         if len(found := named or words * has_header) != 1:

@@ -9,6 +9,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -109,18 +110,19 @@ def _from_table(table: Table, chosen: Sequence[str], shapes: Sequence[Shape]) ->
     """Columns go to the inputs of their names, or side by side into the only input."""
     import numpy as np
 
-    others = [name for name in table.names if name != "label"]
+    others = [name for name in table.names if name.lower() != "label"]
     fits = any(tuple(shape[1:]) == (len(others),) for shape in shapes)
     if not chosen and fits and list not in map(type, table.records[0][1].values()):
         chosen = others
-    numeric, remaining = table.numeric_columns(), iter(table.records)
     # A column that begins with numbers is meant to hold them, so a cell that does not is named.
-    meant = Table(table.path, table.records[:1], table.names).numeric_columns()
-    names = [*chosen, *({"label"} & {*numeric})] if chosen else meant
+    first, remaining = replace(table, records=table.records[:1]), iter(table.records)
+    if not (names := chosen or list(filter(first.holds_numbers, others))):
+        line = table.records[0][0]
+        raise InputError(f"{table.path}, line {line}, has no numbers in the columns {table.names}.")
 
     def read(rows: int) -> dict[str, Any]:
         records = list(itertools.islice(remaining, rows))
-        return {name: table.array(records, name) for name in names}
+        return {name: table.array(records, name) for name in names} | table.labels(records)
 
     for batch in _in_batches(read, len(table.records), shapes):
         if not chosen:
@@ -141,11 +143,10 @@ def _texts_from_table(table: Table, chosen: Sequence[str], preprocess: Any) -> I
     if len(chosen := chosen or [table.text_column()]) > 2:
         raise InputError(f"a model reads one text or a pair, and not the columns {chosen}.")
     by_text = {tuple(table.text(one, name) for name in chosen): one for one in table.records}
-    labels = {"label"} & {*table.numeric_columns()}
     for batch in _drawn(list(filter(all, by_text)), table.path, "texts"):
-        records = [by_text[texts] for texts in batch]
         inputs = preprocess([texts if texts[1:] else texts[0] for texts in batch])
-        yield inputs | {name: table.array(records, name) for name in labels} if labels else inputs
+        labels = table.labels([by_text[texts] for texts in batch])
+        yield inputs | labels if labels else inputs
 
 
 def _preprocessed(path: Path, preprocess: Any) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from torchbook.inputs.example_data import load_examples, stream_examples
+from torchbook.inputs.example_data import load_examples
 from torchbook.inputs.model_spec import is_model_spec, is_pretrained, load_pretrained
 from torchbook.worker.records import as_json
 from torchbook.worker.supervisor import Event, Job, Tell
@@ -24,6 +24,7 @@ def _file_of(spec: str) -> Path:
 
 def _compare_decoding(job: Job, tell: Tell) -> Event | None:
     """A file with a cache is held to a model by name over whole decoding loops."""
+    from torchbook.recipes.deploy.compare_models import split_example
     from torchbook.recipes.deploy.onnx_inspect import summarize
     from torchbook.recipes.deploy.verified_generation import compare_generation
 
@@ -35,12 +36,14 @@ def _compare_decoding(job: Job, tell: Tell) -> Event | None:
     if not any(name.startswith("past_key_values.") for name in names):
         return None
     pretrained = load_pretrained(model, progress=lambda message: tell(None, message))
-    example = pretrained.examples[0]
+    example, more = pretrained.examples[0], []
     if job["examples"]:
-        example = next(stream_examples(job["examples"], [], pretrained.preprocess))
+        types = {name: tensor.dtype for name, tensor in example.items()}
+        given = load_examples(job["examples"], [], pretrained.preprocess)
+        example, *more = (split_example(one, types)[0] for one in given)
     tell(None, "comparing decoding loops")
     path = file.parent if "encoder_hidden_states" in names else file
-    return _event(compare_generation(pretrained.model, example, path))
+    return _event(compare_generation(pretrained.model, example, path, more_examples=more))
 
 
 def run(job: Job, tell: Tell) -> Event:

@@ -148,3 +148,23 @@ def test_the_loop_decodes_twenty_tokens_or_up_to_the_limit(prompt, steps):
     assert run.tokens.shape[1] == prompt + steps
     wanted = model.generate(**example, max_new_tokens=steps, do_sample=False, eos_token_id=None)
     assert torch.equal(run.tokens[0], wanted[0])
+
+
+def test_one_token_with_another_embedding_is_found(exported):
+    model = mistral()
+    unused = next(n for n in range(3, 97) if n not in greedy_run(model, EXAMPLE).tokens)
+    model.get_input_embeddings().weight.data[unused] += 0.1
+    (finding,) = compare_generation(model, EXAMPLE, exported[0]).findings
+    assert f"embed_tokens.weight differs in 1 of its 97 rows, most in row {unused}" in finding.cause
+
+
+def test_every_example_is_compared(exported):
+    def mishears(module, arguments, output):
+        return output + (arguments[0] == unused)[..., None]
+
+    model = mistral()
+    unused = next(n for n in range(3, 97) if n not in greedy_run(model, EXAMPLE).tokens)
+    model.get_input_embeddings().register_forward_hook(mishears)
+    more = [EXAMPLE, EXAMPLE | {"input_ids": torch.full_like(TOKENS, unused)}]
+    (finding,) = compare_generation(model, EXAMPLE, exported[0], more_examples=more).findings
+    assert finding.cause.startswith("Decoding example 3")
