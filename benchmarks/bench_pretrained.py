@@ -42,6 +42,7 @@ GENERATORS = {
     "hf:google-t5/t5-small": ("Seq2SeqLM", "translate English to German: The garden is small."),
     "hf:openai/whisper-tiny": ("SpeechSeq2Seq", str(DATA / "speech_long.wav")),
 }
+TRANSCRIBER = "hf:facebook/wav2vec2-base-960h"
 BESIDE_OPTIMUM = {
     ENCODERS[0]: "feature-extraction",
     "hf:distilbert/distilgpt2": "text-generation-with-past",
@@ -103,23 +104,37 @@ def _export(spec: str, name: str, output: Path, weights: int, scratch: str) -> I
         yield Target(f"{name}: the export takes", seconds / theirs, "x optimum-cli", at_most=1.5)
 
 
-def _decoding(spec: str, name: str, loaded: Any, folder: Path) -> Iterator[Target]:
-    (kind, given), model = GENERATORS[spec], loaded.model
-    settings, tokenizer = Settings(torch.get_num_threads()), loaded.companions[-2]
-    is_sound = given.endswith(".wav")
-    batch = (
-        {"input_features": loaded.examples[0]["input_features"][1:]}
-        if is_sound
-        else loaded.preprocess([given])
-    )
-    with quietly():
-        tokens = model.generate(**batch, max_new_tokens=TOKENS, do_sample=False)
-    text = tokenizer.decode(tokens[0], skip_special_tokens=True).strip()
+def _clients(name: str, kind: str, folder: Path, given: str, text: str) -> Iterator[Target]:
+    """Each loads the model, the tokenizer, the chat template and the processor from the folder."""
     print(f"{name} writes: {text!r}")
     ours = _says(_optimum(), CLIENTS / "with_optimum.py", f"ORTModelFor{kind}", folder, given)
     yield Target(f"{name}: optimum's runtime writes the same text", ours == text, "", at_least=1)
     ours = _says("node", _node_script(), f"AutoModelFor{kind}", folder, given)
     yield Target(f"{name}: Transformers.js writes the same text", ours == text, "", at_least=1)
+
+
+def _transcribing(name: str, loaded: Any, folder: Path) -> Iterator[Target]:
+    with torch.no_grad():
+        logits = loaded.model(**loaded.examples[1]).logits
+    text = loaded.companions[-1].decode(logits[0].argmax(-1))
+    yield from _clients(name, "CTC", folder, str(DATA / "speech_short.wav"), text)
+
+
+def _decoding(spec: str, name: str, loaded: Any, folder: Path) -> Iterator[Target]:
+    (kind, given), model = GENERATORS[spec], loaded.model
+    settings, tokenizer = Settings(torch.get_num_threads()), loaded.companions[-2]
+    is_sound = given.endswith(".wav")
+    if is_sound:
+        batch = {"input_features": loaded.examples[0]["input_features"][1:]}
+    elif tokenizer.chat_template:
+        options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
+        batch = tokenizer.apply_chat_template([{"role": "user", "content": given}], **options)
+    else:
+        batch = loaded.preprocess([given])
+    with quietly():
+        tokens = model.generate(**batch, max_new_tokens=TOKENS, do_sample=False)
+    text = tokenizer.decode(tokens[0], skip_special_tokens=True)
+    yield from _clients(name, kind, folder, given, text.strip())
     if is_sound:  # its generate forces and suppresses tokens, which only the clients do too
         return
     eager = partial(model.generate, **batch, do_sample=False, eos_token_id=None, pad_token_id=0)
@@ -165,3 +180,5 @@ def run() -> Iterator[Target]:
                 yield from _export(spec, name, output, weights, scratch)
         if spec in GENERATORS:
             yield from _decoding(spec, name, loaded, output)
+        elif spec == TRANSCRIBER:
+            yield from _transcribing(name, loaded, output)

@@ -11,16 +11,22 @@ import numpy as np
 def main(kind: str, folder: str, given: str) -> None:
     optimum, transformers = map(importlib.import_module, ("optimum.onnxruntime", "transformers"))
     model = getattr(optimum, kind).from_pretrained(folder)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     if given.endswith(".wav"):
         with wave.open(given) as file:
             sound = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
-        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-        inputs = extractor(sound, sampling_rate=16_000, return_tensors="pt")
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+        inputs = processor(sound, sampling_rate=16_000, return_tensors="pt")
+    elif tokenizer.chat_template:
+        options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = tokenizer.apply_chat_template([{"role": "user", "content": given}], **options)
     else:
-        inputs = tokenizer(given, return_tensors="pt", return_token_type_ids=False)
-    tokens = model.generate(**inputs, max_new_tokens=24, do_sample=False)
-    print(json.dumps(tokenizer.decode(tokens[0], skip_special_tokens=True)))
+        inputs = tokenizer(given, return_tensors="pt")
+    if kind.endswith("CTC"):
+        print(json.dumps(tokenizer.decode(model(**inputs).logits[0].argmax(-1))))
+    else:
+        tokens = model.generate(**inputs, max_new_tokens=24, do_sample=False)
+        print(json.dumps(tokenizer.decode(tokens[0], skip_special_tokens=True)))
 
 
 if __name__ == "__main__":

@@ -9,11 +9,17 @@ const tokenizer = await library.AutoTokenizer.from_pretrained(folder);
 let inputs;
 if (given.endsWith(".wav")) {
   const samples = new Int16Array(new Uint8Array(readFileSync(given).subarray(44)).buffer);
-  const extractor = await library.AutoFeatureExtractor.from_pretrained(folder);
-  inputs = await extractor(Float32Array.from(samples, (sample) => sample / 32768));
+  const processor = await library.AutoProcessor.from_pretrained(folder);
+  inputs = await processor(Float32Array.from(samples, (sample) => sample / 32768));
+} else if (tokenizer.chat_template) {
+  const options = { add_generation_prompt: true, return_dict: true };
+  inputs = tokenizer.apply_chat_template([{ role: "user", content: given }], options);
 } else {
   inputs = tokenizer(given);
 }
-const tokens = await model.generate({ ...inputs, max_new_tokens: 24, do_sample: false });
+const likeliest = (scores) => scores.indexOf(Math.max(...scores));
+const tokens = kind.endsWith("CTC")
+  ? (await model(inputs)).logits.tolist().map((row) => row.map(likeliest))
+  : await model.generate({ ...inputs, max_new_tokens: 24, do_sample: false });
 const options = { skip_special_tokens: true, clean_up_tokenization_spaces: false };
 console.log(JSON.stringify(tokenizer.batch_decode(tokens, options)[0]));

@@ -13,7 +13,8 @@ def with_tied_axes(model: nn.Module, examples: list[Any], dynamic: Any) -> Any:
     axes = Signature(model, examples[0], dynamic).axes
     if all(axes.values()) or not any(axes.values()):
         return dynamic
-    first = Signature(model, examples[0], find_axes(model, *examples).dynamic)
+    free: Any = find_axes(model, *examples).dynamic
+    first = Signature(model, examples[0], free)
     ties = {(name, axis): tie for name in axes for axis, tie in first.axes[name].items()}
     labels = {ties.get((name, axis)): label for name in axes for axis, label in axes[name].items()}
     for (name, axis), tie in ties.items():
@@ -26,7 +27,7 @@ def fitted(model: nn.Module, examples: list[Any], dynamic: Any, ranges: Ranges) 
     """Cut or repeated, so that fixed axes have the first one's sizes and free ones fit."""
     if dynamic == "auto" and not ranges:
         return examples
-    found = find_axes(model, *examples).dynamic if dynamic == "auto" else dynamic
+    found: Any = find_axes(model, *examples).dynamic if dynamic == "auto" else dynamic
     first = Signature(model, examples[0], found)
 
     def fit(name: str, tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 
 def _dependence(model: Any, example: Mapping[str, Tensor]) -> Callable[[Iterable[Tensor]], bool]:
-    """Gives a test of whether an output changes when some of the model's tensors turn to NaN."""
+    """Gives a test of whether an output changes when some of the model's tensors are spoilt."""
     if model.config.is_encoder_decoder and model.can_generate():
         rows = len(example[model.main_input_name])
         example = {**example, "decoder_input_ids": torch.zeros(rows, 2, dtype=torch.long)}
@@ -28,14 +28,14 @@ def _dependence(model: Any, example: Mapping[str, Tensor]) -> Callable[[Iterable
 
     @torch.no_grad()
     def depends_on(tensors: Iterable[Tensor]) -> bool:
-        saved = {tensor: tensor.clone() for tensor in tensors if tensor.is_floating_point()}
+        saved = {tensor: tensor.clone() for tensor in tensors}
         try:
             usual = outputs()
-            for tensor in saved:
-                tensor.fill_(torch.nan)
+            for tensor, values in saved.items():
+                tensor.copy_(values * torch.nan if values.is_floating_point() else ~values)
             torch.testing.assert_close(outputs(), usual, rtol=0, atol=0, equal_nan=True)
         except Exception:  # a model that does not run shows nothing to be unused
-            return bool(saved)
+            return True
         finally:
             for tensor, values in saved.items():
                 tensor.copy_(values)
@@ -98,9 +98,9 @@ def _listed(keys: list[str]) -> str:
 
 
 def _refuse_unused(model: Any, source: Source, keys: list[str], depends_on: Any) -> None:
-    read, checkpoint = library("transformers.modeling_utils").load_state_dict, {}
-    for file in checkpoint_files(source.folder):
-        checkpoint |= read(str(file))
+    read = library("transformers.modeling_utils").load_state_dict
+    files = checkpoint_files(source.folder)
+    checkpoint = {name: tensor for file in files for name, tensor in read(str(file)).items()}
     inside = [key for key in keys if _belongs_in_a_layer(model, key, checkpoint)]
     for owner in dict.fromkeys(_owner(model, key)[0] for key in inside):
         if not (weights := list(owner.parameters())) or depends_on(weights):
