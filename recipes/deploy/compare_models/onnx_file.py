@@ -62,11 +62,11 @@ class _Altered:
     """Runs a changed graph. Its session maps the weights' file, which Windows refuses to remove
     until the session has ended."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, literal: bool = True) -> None:
         folder, self._sessions = Path(tempfile.mkdtemp()), list[Any]()
         weakref.finalize(self, _discard, self._sessions, folder)
         ir.save(model, folder / "model.onnx", external_data="weights", size_threshold_bytes=1024)
-        self._sessions.append(_open(str(folder / "model.onnx"), literal=True))
+        self._sessions.append(_open(str(folder / "model.onnx"), literal))
 
     def __call__(self, inputs: Tensors) -> list[Any]:
         return _run(self._sessions[0], inputs)
@@ -165,7 +165,7 @@ class OnnxFile:
             node.attributes["value"] = ir.AttrTensor("value", new)
         else:
             constant.const_value = new
-        altered = _Altered(model)
+        altered = _Altered(model, self._literal)  # or it would differ by its rounding alone
         return lambda inputs: self._named(altered(inputs))
 
     def _named(self, results: Sequence[Any]) -> Tensors:
@@ -203,7 +203,8 @@ class OnnxFile:
                 node.op_type.lower(),
                 place_of(node),
                 [found[value] for value in node.outputs if isinstance(found.get(value), Tensor)],
-                [numbers[maker] for maker in node.predecessors() if maker in numbers],
+                [numbers[maker] for maker in node.predecessors() if maker in numbers]
+                * (node.op_type not in ("Shape", "Size")),  # a right shape vouches for no value
             )
             for node in nodes
         ]

@@ -16,6 +16,7 @@ from .signature import Tensors
 from .usage import FEW
 
 _GLANCE = 256
+_BEYOND_NOISE = Close(1e-4)
 _WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -52,12 +53,15 @@ class Difference:
 
     def shows(self, subject: Weighted, probes: Iterable[Probe], side: int = 0) -> bool:
         """Whether any of `probes` depends on the values that differ, in `subject`."""
-        try:
-            changed = subject.with_weight(self.names[side], self._moved(side))
-            inputs = (probe.make() for probe in probes)
-            return any(Close()(subject(one), changed(one), ()).fault for one in inputs)
-        except (RuntimeError, IndexError):  # it ran with its own values, so it does read these
-            return True
+        changed = subject.with_weight(self.names[side], self._moved(side))
+        for inputs in (probe.make() for probe in probes):
+            expected = subject(inputs)
+            try:
+                if _BEYOND_NOISE(expected, changed(inputs), ()).fault:
+                    return True
+            except (RuntimeError, IndexError):  # it ran with its own values, so it does read these
+                return True
+        return False
 
 
 def _typical(weight: Tensor) -> float:

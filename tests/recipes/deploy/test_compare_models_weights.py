@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchbook.recipes.deploy.compare_models import compare_models, differing_weights
+from torchbook.recipes.deploy.compare_models import Probe, compare_models, differing_weights
 
 pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -121,3 +121,31 @@ def test_a_tied_weight_is_paired_with_each_of_its_copies():
     wrong = table.index_add(0, torch.tensor([7, 30]), torch.tensor([[1.0], [2.0]]).expand(2, 8))
     (found,) = differing_weights({"tied": table}, {"a": table, "b": wrong.T, "c": -table})
     assert (found.names, found.rows) == (("tied", "b"), [30, 7])
+
+
+def test_other_rounding_is_not_taken_for_reading_a_row():
+    y = torch.tensor([1.0, 1e-7])
+
+    class Subject:
+        def __init__(self, moved):
+            self.with_weight = lambda name, value: lambda inputs: {"y": y + moved}
+
+        def __call__(self, inputs):
+            return {"y": y}
+
+    tables = (one.state_dict() for one in (Tagger(), changed(Tagger(), "words.weight", 9)))
+    (difference,) = differing_weights(*tables)
+    shown = [difference.shows(Subject(moved), [Probe.given({})]) for moved in (1e-6, 1e-2)]
+    assert shown == [False, True]
+
+
+class Reshaping(Tagger):
+    def forward(self, tokens):
+        hidden = self.head(self.words(tokens))
+        return hidden.reshape(hidden.shape[0], hidden.shape[1], -1).tanh()
+
+
+def test_a_step_is_not_taken_for_right_because_its_shape_is(tmp_path):
+    models = Reshaping(), changed(Reshaping(), "words.weight", 5)
+    files = [exported(model, tmp_path / f"{n}.onnx") for n, model in enumerate(models)]
+    assert compare_models(*files, examples=[TOKENS]).findings[0].module == "words"
