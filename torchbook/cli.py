@@ -14,6 +14,10 @@ from torchbook.errors import TorchbookError, UsageError, nearest
 
 __all__ = ["main"]
 _MODEL = "FILE.py:FUNC that returns (model, example, ...), hf:OWNER/NAME, hf:FOLDER or timm:NAME"
+_DATA = (
+    "FILE.npz, FILE.py:FUNC, or a CSV or JSON Lines table as FILE[:COLUMN,...]; "
+    "for hf: and timm: also a text file or a folder of images"
+)
 
 
 def _path(text: str) -> Path:
@@ -159,12 +163,10 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     compare = command(
         "compare", "compare", "tell whether two models or ONNX files compute the same"
     )
-    compare.epilog = "Exit status: 0 same, 1 different, 2 bad usage or nothing compared."
+    compare.epilog = "Exit status: 0 same, 1 different, 2 bad usage or no verdict."
     compare.add_argument("a", metavar="A", help="the reference: a MODEL or an ONNX file")
     compare.add_argument("b", metavar="B", help="what is held to it: a MODEL or an ONNX file")
-    compare.add_argument(
-        "--examples", metavar="DATA", help="FILE.npz, or FILE.py:FUNC that yields examples"
-    )
+    compare.add_argument("--examples", metavar="DATA", help=_DATA)
     compare.add_argument("--json", action="store_true", help="print the whole report as JSON")
 
     quantize = command("quantize", "quantize", "make a smaller or faster file that stays accurate")
@@ -175,7 +177,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         "--examples",
         metavar="DATA",
         required=True,
-        help="FILE.npz or FILE.py:FUNC; for hf: and timm: also a folder of images or a text file",
+        help=_DATA,
     )
     quantize.add_argument(
         "--goal", choices=["speed", "size"], help="default: the fastest, or else the smallest"

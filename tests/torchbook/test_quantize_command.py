@@ -43,6 +43,7 @@ def test_a_decoder_is_exported_compared_and_quantised_with_its_cache(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     result = torchbook("compare", "hf:llama", "q.onnx", "--examples", "data.npz", cwd=tmp_path)
     assert (result.returncode, "the logits differ" in result.stdout) == (1, True), result.stderr
+    assert "Note: The folder has no tokenizer" in result.stdout
 
 
 @pytest.mark.parametrize(

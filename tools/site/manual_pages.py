@@ -9,7 +9,8 @@ from tools.site.document import Document, blocks, contents
 def manual_documents(root: Path) -> Iterator[Document]:
     """The side bar lists the manual in the order in which the README last links to its pages."""
     readme = (root / "README.md").read_text("utf-8")
-    files = {f.relative_to(root).as_posix(): f for f in sorted((root / "docs").rglob("*.md"))}
+    found = [*sorted((root / "docs").rglob("*.md")), *root.glob("CHANGELOG.md")]
+    files = {file.relative_to(root).as_posix(): file for file in found}
     order = sorted(files, key=lambda name: readme.rfind(f"]({name})") % len(readme))
     yield Document("README", blocks(readme, contents(order)), kind="manual")
     for name, file in files.items():

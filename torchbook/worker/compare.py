@@ -1,5 +1,6 @@
 """The worker's part of `torchbook compare`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ from torchbook.worker.records import as_json
 from torchbook.worker.supervisor import Event, Job, Tell
 
 
-def _event(comparison: Any) -> Event:
-    report = as_json(comparison)
+def _event(comparison: Any, notes: list[str]) -> Event:
+    report = as_json(comparison := replace(comparison, notes=notes + comparison.notes))
     del report["layers"]
     return {"report": report, "text": str(comparison)}
 
@@ -43,7 +44,8 @@ def _compare_decoding(job: Job, tell: Tell) -> Event | None:
         example, *more = (split_example(one, types)[0] for one in given)
     tell(None, "comparing decoding loops")
     path = file.parent if "encoder_hidden_states" in names else file
-    return _event(compare_generation(pretrained.model, example, path, more_examples=more))
+    comparison = compare_generation(pretrained.model, example, path, more_examples=more)
+    return _event(comparison, pretrained.notes)
 
 
 def run(job: Job, tell: Tell) -> Event:
@@ -56,14 +58,14 @@ def run(job: Job, tell: Tell) -> Event:
     sides: list[Any] = []
     examples: list[Any] = []
     shapes: list[Any] = []
-    preprocess = None
+    preprocess, notes = None, []
     for spec in job["sides"]:
         tell(None, "" if is_pretrained(spec) else f"loading {spec}")
         if is_model_spec(spec):
             loaded = load_pretrained(spec, progress=lambda message: tell(None, message))
             model, own, preprocess = loaded.model, loaded.examples, preprocess or loaded.preprocess
             sides.append((model, own[0]))
-            examples = examples or own
+            examples, notes = examples or own, notes + loaded.notes
             shapes.append(tensors_in(own[0])[0].shape if tensors_in(own[0]) else ())
         else:
             sides.append(_file_of(spec))
@@ -72,4 +74,4 @@ def run(job: Job, tell: Tell) -> Event:
     if job["examples"]:
         examples = load_examples(job["examples"], shapes, preprocess)
     tell(None, "comparing")
-    return _event(compare_models(*sides, examples=examples))
+    return _event(compare_models(*sides, examples=examples), notes)

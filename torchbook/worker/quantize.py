@@ -35,10 +35,12 @@ def _are_classes(model: Any) -> bool | None:
 
 def run(job: Job, tell: Tell) -> Event:
     tell(None, "importing torch")
+    from torchbook.recipes.deploy.onnx_export import destination_of
     from torchbook.recipes.deploy.onnx_inspect import summarize
     from torchbook.recipes.deploy.pretrained_models import export_pretrained
     from torchbook.recipes.deploy.quantize import Report, quantize, source_lines
 
+    destination_of(Path(job["folder"], job["name"]))  # a bad link should not wait for the search
     spec, budget, scratch = job["model"], _budget(job), Path(job["scratch"])
     source, locate, preprocess = Path(spec).expanduser(), None, None
     notes, are_classes = [], None
@@ -54,7 +56,7 @@ def run(job: Job, tell: Tell) -> Event:
         if exported.verdict == "refused":
             return staged_event(Report("refused", findings=exported.findings), Path(job["folder"]))
         are_classes = _are_classes(loaded.model)
-        notes = [f"The file checks that {condition}." for condition in exported.conditions]
+        notes = loaded.notes + [f"The file checks that {one}." for one in exported.conditions]
         locate = source_lines(loaded.model, loaded.examples[0])
     shapes = [one.shape for one in summarize(source).require_usable().inputs[:1] if one.shape]
     report = quantize(

@@ -4,14 +4,15 @@ import errno
 import shutil
 from pathlib import Path
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+from ..onnx_export import NO_ROOM
+
 _COPIES = 3
 """A quantiser writes up to this many copies of the float file before it cleans up."""
 
 
 def blame_the_disk(error: Exception, folder: Path, float_bytes: int) -> None:
     """Raise OSError if there is no room. The runtime's own writes fail without saying why."""
-    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
         raise error
     if (free := shutil.disk_usage(folder).free) < (needed := _COPIES * float_bytes):
         sizes = f"{free / 1e6:,.1f} MB are free, and the search needs {needed / 1e6:,.1f} MB more"
