@@ -17,6 +17,7 @@ from ..compare_models import (
     file_probes,
     is_weak,
     made_up_examples,
+    not_finite,
     unvaried_axes,
     verify,
 )
@@ -74,7 +75,9 @@ class Original:
 
     def _require_proof(self, examples: Sequence[Tensors]) -> None:
         if all(is_weak(self._file(example)) for example in examples):
-            raise ValueError("The outputs are too near zero, so a match would prove nothing.")
+            why = not_finite(self._file(examples[0]), examples[0], self._file.weights())
+            why = why or "the outputs are too near zero"
+            raise ValueError(f"A match would prove nothing, as {why}.")
         if stuck := unvaried_axes(self.summary, examples):
             raise ValueError(
                 f"The free axis {stuck[0][0]!r} ran only at size {stuck[0][1]}. "

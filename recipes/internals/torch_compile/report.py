@@ -17,6 +17,7 @@ from ...deploy.compare_models import (
     Fault,
     Signature,
     is_weak,
+    not_finite,
     shallow_twin,
     tensors_in,
 )
@@ -107,6 +108,8 @@ def _compare(
         return "not compared", f"{judgement.note}, and rounding's share could not be measured"
     if judgement.fault:
         return "different", judgement.note
+    if is_weak(wanted) and (why := not_finite(wanted, inputs, model.state_dict())):
+        return "not compared", why
     if is_weak(wanted) or judgement.open_share > 0.9:
         return "not compared", "the outputs are all near zero or left to ties, which shows nothing"
     return "same", "only rounding differs, on the examples"

@@ -58,7 +58,7 @@ def test_each_difference_is_fatal(expected, actual, kind):
 
 @pytest.mark.parametrize("values", [[0.0], [1e-14, -1e-12], [NAN, INF], []])
 def test_a_reference_that_proves_nothing_is_rejected(values):
-    with pytest.raises(WeakReference):
+    with pytest.raises(WeakReference, match="are NaN" if NAN in values else "reaches 1e-06"):
         compare_outputs(torch.tensor(values), torch.tensor(values))
 
 

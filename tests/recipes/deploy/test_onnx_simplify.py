@@ -118,6 +118,7 @@ def test_random_chains_keep_their_meaning(files, seed):
     [
         ("(float[2] x) => (float[2] y) { y = RandomNormalLike(x) }", {}, "is random"),
         ("(float[2] x) => (float[2] y) { y = Sub(x, x) }", {}, "near zero"),
+        ("(float[2] x) => (float[2] y) <float w = {nan}> { y = Add(x, w) }", {}, "w holds NaN"),
         ("(string[2] x) => (string[2] y) { y = Identity(x) }", {}, "Only numbers"),
         ("(float[N] x) => (float[5] y) <int64[1] s = {5}> {y = Reshape(x, s)}", {}, "No random"),
         (MEAN, {"examples": [X, X[:2]]}, "'T' ran only at size 11"),

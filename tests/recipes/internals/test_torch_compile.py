@@ -201,6 +201,7 @@ def test_what_cannot_be_compared_is_not_called_the_same():
     for model, options, note in [
         (Net(torch.rand_like), {}, "other outputs on each call"),
         (Takes(), {"examples": [(X, 0)]}, "near zero"),
+        (Net(lambda x: x * torch.nan), {}, "are NaN"),
         (Net(torch.tanh), {"disable": True}, "nothing was compiled"),
         (Net(torch.tanh), {"training": True}, "only inference"),
     ]:
