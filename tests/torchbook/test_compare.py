@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from support import torchbook
+from tiny_models import save_bert
 from torchbook.inputs.example_data import load_examples
 from torchbook.inputs.model_spec import InputError
 
@@ -96,3 +97,12 @@ def test_bad_data_names_its_cause(project):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             load_examples(str(project / name), [])
+
+
+def test_a_model_by_name_equals_a_file_of_fixed_sizes(tmp_path):
+    save_bert(tmp_path / "bert")
+    assert not torchbook(
+        "export", "hf:bert", "-o", "out", "--dynamic", "none", cwd=tmp_path
+    ).returncode
+    result = torchbook("compare", "hf:bert", "out", cwd=tmp_path)
+    assert (result.returncode, result.stdout[:4]) == (0, "Same"), result.stdout + result.stderr

@@ -52,13 +52,14 @@ def run(job: Job, tell: Tell) -> Event:
     tell(None, "importing torch")
     from torchbook.recipes.deploy.compare_models import compare_models, tensors_in
     from torchbook.recipes.deploy.onnx_inspect import summarize
+    from torchbook.recipes.deploy.pretrained_models import fitted_to_file
 
     if decoded := _compare_decoding(job, tell):
         return decoded
     sides: list[Any] = []
     examples: list[Any] = []
     shapes: list[Any] = []
-    preprocess, notes = None, []
+    preprocess, notes = None, list[str]()
     for spec in job["sides"]:
         tell(None, "" if is_pretrained(spec) else f"loading {spec}")
         if is_model_spec(spec):
@@ -73,5 +74,8 @@ def run(job: Job, tell: Tell) -> Event:
             shapes[:0] = [value.shape for value in inputs[:1] if value.shape]
     if job["examples"]:
         examples = load_examples(job["examples"], shapes, preprocess)
+    elif any(map(is_pretrained, job["sides"])):  # nobody chose these examples' sizes
+        for summary in (summarize(side) for side in sides if isinstance(side, Path)):
+            examples = [fitted_to_file(example, summary) for example in examples]
     tell(None, "comparing")
     return _event(compare_models(*sides, examples=examples), notes)

@@ -6,9 +6,17 @@
 Vision and speech models need `photos` or `sounds` to make their examples from.
 """
 
+from .axes import fitted_to_file
 from .examples import TEXTS
 from .exporting import export_pretrained
 from .folders import publish_folder
 from .loading import Pretrained, load_pretrained
 
-__all__ = ["TEXTS", "Pretrained", "export_pretrained", "load_pretrained", "publish_folder"]
+__all__ = [
+    "TEXTS",
+    "Pretrained",
+    "export_pretrained",
+    "fitted_to_file",
+    "load_pretrained",
+    "publish_folder",
+]

@@ -1,11 +1,13 @@
 """Fit the examples, whose sizes and names nobody chose, to the axes that were asked for."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..compare_models import Ranges, Signature, find_axes
+from ..onnx_inspect import Summary
 
 
 def with_tied_axes(model: nn.Module, examples: list[Any], dynamic: Any) -> Any:
@@ -23,6 +25,24 @@ def with_tied_axes(model: nn.Module, examples: list[Any], dynamic: Any) -> Any:
     return {first.path_of(name): found for name, found in axes.items()}
 
 
+def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
+    return tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+
+
+def fitted_to_file(example: Mapping[str, Tensor], summary: Summary) -> dict[str, Tensor]:
+    """`example`, cut or repeated to the sizes that the file of `summary` fixes."""
+    by_name = {value.name: value for value in summary.inputs}
+    declared = (
+        by_name if by_name.keys() & example else dict(zip(example, summary.inputs, strict=False))
+    )
+    found = dict(example)
+    for name in found.keys() & declared:
+        for axis, size in enumerate((declared[name].shape or ())[: found[name].dim()]):
+            if isinstance(size, int):
+                found[name] = _resized(found[name], axis, size)
+    return found
+
+
 def fitted(model: nn.Module, examples: list[Any], dynamic: Any, ranges: Ranges) -> list[Any]:
     """Cut or repeated, so that fixed axes have the first one's sizes and free ones fit."""
     if dynamic == "auto" and not ranges:
@@ -36,7 +56,7 @@ def fitted(model: nn.Module, examples: list[Any], dynamic: Any, ranges: Ranges) 
             if label := first.axes[name].get(axis):
                 low, high = ranges.get(label, (size, size))
                 wanted = max(low, min(size, high), 1)
-            tensor = tensor.index_select(axis, torch.arange(wanted) % size)
+            tensor = _resized(tensor, axis, wanted)
         return tensor
 
     each = (Signature(model, example) for example in examples)
