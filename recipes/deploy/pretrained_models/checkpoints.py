@@ -135,6 +135,8 @@ def check_weights(
                 f"the outputs of {type(model).__name__} would come from made-up weights. Use a "
                 "whole checkpoint, or name its own class under architectures in config.json"
             )
+        for key in missing:  # or two loads of one checkpoint would differ in them
+            state[key].zero_()
         notes.append(f"The checkpoint lacks {_listed(missing)}, which no output uses.")
     if unused := sorted(loading["unexpected_keys"]):
         _refuse_unused(model, source, unused, depends_on)

@@ -11,6 +11,7 @@ from .spreads import Spread
 
 _EMBEDDING_WORDS = ("embed", "hidden", "feature", "pool")
 _LABELS = ("label", "labels", "target", "targets", "y")
+_LOPSIDED = 30
 _COMMONEST_CLASS = 0.95
 """Above this share, a file that always gives that one answer would nearly meet the budget."""
 
@@ -31,19 +32,26 @@ def _is_distribution(scores: Tensor) -> bool:
     )
 
 
+def _is_lopsided(scores: Tensor) -> bool:
+    """Logits share one unit. A regressor's columns need not, and transformers names them so too."""
+    sizes = scores.abs().movedim(class_axis(scores), 0).flatten(1).float().mean(1).sort().values
+    return bool(sizes[-1] > _LOPSIDED * sizes[len(sizes) // 4])
+
+
 class _Classes:
     """The evidence that the largest value of one output is its answer."""
 
     def __init__(self, name: str, are_classes: bool | None) -> None:
         self._name, self._are_classes = name, are_classes
         self._is_distribution, self._labelled = True, list[bool]()
-        self._chosen = collections.Counter[int]()
+        self._chosen, self._lopsided = collections.Counter[int](), list[bool]()
 
     def see(self, tensor: Tensor, example: dict[str, Tensor]) -> None:
         if tensor.dim() < 2 or tensor.shape[class_axis(tensor)] < 2:
             return
         choices = tensor.argmax(class_axis(tensor))
         self._is_distribution &= _is_distribution(tensor)
+        self._lopsided.append(_is_lopsided(tensor))
         for sample in by_sample(choices[..., None], example):
             self._chosen.update(sample.flatten().tolist())
         for label in (example[name] for name in example if name.lower() in _LABELS):
@@ -56,7 +64,8 @@ class _Classes:
         commonest = max(self._chosen.values()) / self._chosen.total()
         # Labels are evidence if they are chosen far more often than by chance.
         fits_labels = sum(self._labelled) > len(self._labelled) * (1 + commonest) / 2
-        is_said = self._are_classes or "logit" in self._name.lower()
+        is_named = "logit" in self._name.lower() and sum(self._lopsided) <= len(self._lopsided) / 2
+        is_said = self._are_classes or is_named
         return commonest <= _COMMONEST_CLASS and (is_said or self._is_distribution or fits_labels)
 
 

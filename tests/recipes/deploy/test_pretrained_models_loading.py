@@ -54,6 +54,8 @@ def test_a_missing_weight_that_no_output_uses_is_no_obstacle(tmp_path):
     loaded = load_pretrained(f"hf:{tmp_path}")
     assert "which no output uses" in loaded.notes[-1]
     assert all(weight.isfinite().all() for weight in loaded.model.parameters())
+    again = load_pretrained(f"hf:{tmp_path}").model
+    torch.testing.assert_close(again.state_dict(), loaded.model.state_dict())
     example = loaded.examples[0]
     torch.testing.assert_close(loaded.model(**example).logits, model.eval()(**example).logits)
 

@@ -106,6 +106,7 @@ OUTPUTS = {
     "whole numbers": ({"y": SCORES.argmax(1)}, {}, Agreement),
     "labels of something else": ({"y": SCORES}, {"label": SCORES.argmin(1)}, Spread),
     "one column always wins": ({"logits": PRICED}, {"label": PRICED.argmax(1)}, Spread),
+    "a name, in unlike units": ({"logits": SCORES * torch.tensor([1e3, 1, 1, 1, 1])}, {}, Spread),
     "independent chances": ({"probabilities": SCORES.sigmoid()}, {}, Spread),
     "a second head": ({"logits": SCORES, "y": SCORES.softmax(1)}, {}, Spread),
     "boxes beside classes": ({"logits": SCORES, "boxes": randn(64, 7, 4)}, {}, Spread),
