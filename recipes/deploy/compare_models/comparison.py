@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from ..onnx_inspect import Summary, summarize
 from .eager import Eager, shallow_twin
@@ -22,7 +23,7 @@ from .onnx_file import OnnxFile
 from .places import Place, place_of_error
 from .probes import Probe, ProbeMaker
 from .signature import Axes, Signature, Tensors, unique_names
-from .trees import Example, leaves
+from .trees import Example, from_numpy, leaves, tensors_in
 from .verification import Result, Subject, Verification, verify
 from .weights import Difference, differing_weights, require_shown
 
@@ -83,7 +84,8 @@ class Comparison:
         lines = [f"{self.verdict.capitalize()}: {same} on {self.probes} probes."]
         lines += [f"Output {output}." for output in self.outputs]
         lines += [f"Note: {note}" for note in self.notes]
-        lines += [f"Tried: {'; '.join(self.tried)}.", f"Not tried: {'; '.join(self.not_tried)}."]
+        kinds = {"Tried": self.tried, "Not tried": self.not_tried}
+        lines += [f"{words}: {'; '.join(some)}." for words, some in kinds.items() if some]
         return "\n".join([*lines, *map(str, self.findings)])
 
 
@@ -130,6 +132,8 @@ def _side(model: Model, examples: Sequence[Example]) -> _Side:
     if not examples and not isinstance(model, tuple):
         raise ValueError("a model needs an example; only for two files can one be made up")
     module, example = model if isinstance(model, tuple) else (model, examples[0])
+    if not tensors_in(example):
+        example = tree_map(from_numpy, example)
     require_values(module, [example])
     signature = Signature(module, example)
     types = {name: tensor.dtype for name, tensor in signature.inputs.items()}
@@ -266,7 +270,7 @@ def compare_models(
     with contextlib.suppress(Exception):  # the comparison will report it
         maker.add_constants(other.subject.usage)
     verification, weight = verify(first, second, maker.accepted), ""
-    if not verification.failures:
+    if not (verification.failures or lone):
         if verification.proves_nothing:
             why = not_finite(first(inputs[0]), inputs[0], first.subject.weights())
             raise ValueError(
@@ -283,7 +287,7 @@ def compare_models(
         finding, layers = _explain(first, second, failures[0])
         findings.append(replace(finding, cause=weight + finding.cause))
     if lone:
-        cause = lone + ". The other outputs match" * (not failures)
+        cause = lone + ". The other outputs match on the probes" * (not failures)
         findings.append(Finding.at(None, "compare-interface", cause, _SAME_TENSORS, _TOPIC))
     return Comparison(
         "different" if findings else "same",

@@ -418,7 +418,9 @@ def test_an_output_that_only_one_side_has_is_a_difference(side):
     comparison = compared(*models[:: 1 if side == "reference" else -1], randn(3, 4))
     (finding,) = comparison.findings
     assert (comparison.verdict, finding.id) == ("different", "compare-interface")
-    assert finding.cause == f"Only the {side} returns scores. The other outputs match."
+    assert (
+        finding.cause == f"Only the {side} returns scores. The other outputs match on the probes."
+    )
 
 
 def test_an_output_that_only_some_inputs_bring_is_a_difference():
@@ -439,6 +441,7 @@ def test_examples_may_be_arrays_and_may_have_labels(example):
     model, x = Block(), torch.zeros(4, 6)
     comparison = compare_models((model, x), (model, x), examples=[example])
     assert comparison.verdict == "same"
+    assert compare_models(model, model, examples=[ARRAY.astype("f")]).verdict == "same"
     with pytest.raises(ValueError, match="x is uint8, and the model takes float32"):
         compare_models((model, x), (model, x), examples=[ARRAY.astype("uint8")])
 
