@@ -6,11 +6,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from torchbook.inputs import columns
 from torchbook.inputs.example_data import stream_examples
 from torchbook.inputs.model_spec import InputError
+from torchbook.recipes.deploy.compare_models import split_example
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -158,7 +160,7 @@ def test_a_table_of_numbers_fills_the_inputs(tmp_path):
     x, labels = [[n, n / 4] for n in range(5)], [0, 1, 0, 1, 0]
     file = write_table(tmp_path / "t.csv", rows)
     (batch,) = stream_examples(str(file), [("batch", 2)])
-    assert [part.tolist() for part in batch] == [x, labels]
+    assert [part.tolist() for part in batch.values()] == [x, labels]
     assert next(stream_examples(f"{file}:b", []))[0].tolist() == [row[1:] for row in x]
     file = write_table(tmp_path / "t.jsonl", [{"id": "k", "x": row} for row in x])
     (batch,) = stream_examples(str(file), [("batch", 2)])
@@ -166,6 +168,15 @@ def test_a_table_of_numbers_fills_the_inputs(tmp_path):
     (tmp_path / "t.csv").write_text("a;b\n1;2\n3;1,648")
     with pytest.raises(InputError, match="line 3: b is '1,648', not a number"):
         next(stream_examples(str(tmp_path / "t.csv"), [("batch", 2)]))
+
+
+def test_a_label_is_never_taken_for_a_second_input(tmp_path):
+    file = write_table(tmp_path / "t.csv", [{"a": n, "b": n / 4, "label": n} for n in range(3)])
+    (batch,) = stream_examples(str(file), [("batch", 2)])
+    inputs, others = split_example(batch, {"x": torch.float32})
+    assert (inputs["x"][2].tolist(), others["label"].tolist()) == ([2, 0.5], [0, 1, 2])
+    with pytest.raises(ValueError, match=r"lack the input \['region'\]"):
+        split_example(batch, {"x": torch.float32, "region": torch.int64})
 
 
 def test_arrays_without_names_go_in_order(tmp_path):

@@ -125,11 +125,9 @@ def _from_table(table: Table, chosen: Sequence[str], shapes: Sequence[Shape]) ->
         return {name: table.array(records, name) for name in names} | table.labels(records)
 
     for batch in _in_batches(read, len(table.records), shapes):
-        if not chosen:
-            yield batch
-            continue
-        columns = np.column_stack([batch.pop(name) for name in chosen])
-        yield columns, *batch.values()
+        columns = [batch.pop(name) for name in chosen]
+        # In a tuple, the label would be taken for a second input.
+        yield {0: np.column_stack(columns), **batch} if columns else batch
 
 
 def _drawn(samples: Sequence[Any], path: Path, takes: str) -> Iterator[list[Any]]:

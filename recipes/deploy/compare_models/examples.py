@@ -36,13 +36,15 @@ def _typed(name: str, value: Any, dtype: torch.dtype | None) -> Any:
 def split_example(example: Any, types: Types) -> tuple[Tensors, Tensors]:
     """The inputs in `example`, with the dtypes in `types`, and the tensors that it has besides.
 
-    `example` holds tensors or NumPy arrays: by name in a mapping, or else in the inputs' order.
-    Those after the inputs, where a DataLoader puts its labels, are named `label`, `label_2` and so
-    on. Raises ValueError if an input is missing, or has another type than NumPy's default explains.
+    `example` holds tensors or NumPy arrays: by name or position in a mapping, or else in the
+    inputs' order. Those after the inputs, where a DataLoader puts its labels, are named `label`,
+    `label_2` and so on. Raises ValueError if an input is missing, or has another type than NumPy's
+    default explains.
     """
     names = list(types)
     if isinstance(example, Mapping):
-        found = {name: from_numpy(value) for name, value in example.items()}
+        places: Any = dict(enumerate(names))
+        found = {places.get(key, key): from_numpy(value) for key, value in example.items()}
         if missing := [name for name in names if name not in found]:
             raise ValueError(f"the examples have {list(found)}, and lack the input {missing}")
     else:
