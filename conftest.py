@@ -24,7 +24,7 @@ SEVERAL_GPUS_REASON = "needs a GPU for each"
 # A report's measure of rounding differs between CPUs. Its verdict and a real error are compared.
 ROUNDING = {
     r"\n> ": " ",  # a quoted message is wrapped, at places that depend on those figures
-    r"largest\s+error\s+\S+;\s+against\s+its\s+bound,\s+\S+\s+where\s+\S+": "rounding",
+    r"differs\s+by\s+up\s+to\s+[^()]+\([^()]+\),\s+which\s+rounding\s+explains": "no difference",
     r"\d[\d.e+-]*(?=\s+is\s+allowed)": "rounding",
 }
 OTHER_GATES = pytest.StashKey[bool]()

@@ -32,7 +32,7 @@ REPORT = """\
 import os
 
 noise = f"{os.getpid()}e-12"
-print(f"largest error {noise}; against its bound, {noise} where {noise} is allowed.")
+print(f"differs by up to {noise} ({noise} millionths of its size), which rounding explains.")
 print(f"(an error of {1 / 5}; {noise} is allowed)")
 for padding in range(0, 120, 4):  # the quoted message is wrapped at each of its words in turn
     with page.raises(ValueError, "invalid literal"):

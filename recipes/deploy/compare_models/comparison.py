@@ -99,6 +99,8 @@ class _Side:
     outputs: Sequence[str] = ()
     lone: Sequence[str] = ()
     """The outputs that only one side has."""
+    meets_a_runtime: bool = True
+    """Between two models, torch computes every gate, and no approximation needs an excuse."""
 
     def feed(self, inputs: Tensors) -> Tensors:
         if set(self.types) <= set(inputs):
@@ -119,7 +121,8 @@ class _Side:
 
     def witnesses(self, inputs: Tensors) -> Iterator[Witness]:
         for witness in self.subject.witnesses(self.feed(inputs)):
-            yield replace(witness, outputs=self._chosen(witness.outputs))
+            if self.meets_a_runtime or not witness.approximates:
+                yield replace(witness, outputs=self._chosen(witness.outputs))
 
     def steps(self, inputs: Tensors) -> list[Step]:
         return self.subject.steps(self.feed(inputs))
@@ -257,6 +260,7 @@ def compare_models(
     examples = examples or [one[1] for one in (reference, candidate) if isinstance(one, tuple)][:1]
     require_values(None, examples)
     first, second = _side(reference, examples), _side(candidate, examples)
+    first.meets_a_runtime = bool(first.summary or second.summary)
     lead, other = (second, first) if first.summary and not second.summary else (first, second)
     inputs = [_inputs(one, lead, other) for one in examples]
     if not inputs:

@@ -95,7 +95,7 @@ class Eager:
         self.signature, self._model = signature, shallow_twin(model)
         self._copies_weights, self._unused = False, set[str]()
         self._kept: dict[tuple[bytes, int | None], Any] = {}
-        self._kept_bytes = 0
+        self._kept_bytes, self._has_gates = 0, False
 
     @cached_property
     def usage(self) -> Usage:
@@ -170,14 +170,22 @@ class Eager:
     def _witness(self, inputs: Tensors, trial: int) -> Witness:
         if trial < 0:
             return Witness(self.run(inputs, InFloat64()), in_float64=True)
-        return Witness(self.run(inputs, mode := Disturbed(trial)), may_jump=mode.may_jump)
+        outputs = self.run(inputs, mode := Disturbed(trial, approximates=trial >= TRIALS))
+        self._has_gates |= mode.met_a_gate
+        return Witness(outputs, may_jump=mode.may_jump, approximates=trial >= TRIALS)
+
+    def _trials(self) -> Iterator[int]:
+        # The order changes no verdict, and widening heavy weights takes longer than a run.
+        is_heavy = sum(weight.nbytes for weight in self._model.parameters()) > _HEAVY_BYTES
+        for trial in (0, 1, -1, *range(2, TRIALS)) if is_heavy else range(-1, TRIALS):
+            yield trial
+            if self._has_gates and trial % 2 == 0:
+                yield TRIALS + trial
 
     def witnesses(self, inputs: Tensors) -> Iterator[Witness]:
         """A run in float64, and disturbed runs. Each is made only when it is asked for."""
         digest = _digest(inputs)
-        # The order changes no verdict, and widening heavy weights takes longer than a run.
-        is_heavy = sum(weight.nbytes for weight in self._model.parameters()) > _HEAVY_BYTES
-        for trial in (0, 1, -1, *range(2, TRIALS)) if is_heavy else range(-1, TRIALS):
+        for trial in self._trials():
             if (witness := self._kept.get((digest, trial))) is None:
                 try:
                     self._keep((digest, trial), witness := self._witness(inputs, trial))

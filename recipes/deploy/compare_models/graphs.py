@@ -27,7 +27,9 @@ _KEEPS_INTEGERS = re.compile(
     "|".join(_COPIES | _SHIFTS) + "|Mod|Min|Max|Clip|Reduce.*|CumSum|Gather.*|Slice|Split|Concat"
 )
 _PLAIN_NUMBERS = re.compile(r"BOOL|DOUBLE|B?FLOAT(16)?|UINT8|INT(8|16|32|64)")
-_GATES = {"Sigmoid", "Tanh", "Erf", "LogSoftmax", "LSTM", "GRU", "RNN"}
+_GATES = {"Sigmoid", "Tanh", "Erf", "Gelu", "Elu", "Celu", "Selu", "LSTM", "GRU", "RNN"}
+_UNITS, _HALF_UNITS = 12, 2
+"""The noise, in units in the last place. It is uniform, so it averages 6 as a model's does."""
 
 
 def _small_constant(value: ir.Value | None) -> np.ndarray | None:
@@ -123,8 +125,15 @@ def usage_of(model: ir.Model) -> Usage:
     return usage
 
 
-def disturb(model: ir.Model) -> None:
-    """Make each run move what every node computes by a few units in the last place."""
+def has_gates(model: ir.Model) -> bool:
+    return any(node.op_type in _GATES for node in model.graph.all_nodes())
+
+
+def disturb(model: ir.Model, approximates: bool) -> None:
+    """Make each run move what every node computes by a few units in the last place.
+
+    If it `approximates`, each gate moves by as many units of 1, however small its value.
+    """
     ShapeInferencePass(strict_mode=False, data_prop=False)(model)
     seeds = iter(range(1, 2**24))
 
@@ -133,7 +142,8 @@ def disturb(model: ir.Model) -> None:
             return ir.node(kind, inputs, attributes, graph=graph).outputs[0]  # type: ignore[arg-type]
 
         assert value.dtype, "only values of a known type are moved"
-        step = float(np.finfo(value.dtype.numpy()).eps) * (12 if value.dtype.itemsize > 2 else 2)
+        units = _UNITS if value.dtype.itemsize > 2 else _HALF_UNITS
+        step = float(np.finfo(value.dtype.numpy()).eps) * units
         x = op("Cast", value, to=ir.DataType.DOUBLE)
         size = op("Abs", x)
         # Sizes that are computed in floats, and the fillers of masks, must stay as they are.
@@ -152,7 +162,9 @@ def disturb(model: ir.Model) -> None:
                 node.replace_input_with(position, moved(node.graph, value, 0))
         for value in (one for one in node.outputs[:1] if one.dtype in floats):
             readers = list(value.uses())
-            new = moved(node.graph, value, float(node.op_type in _GATES))
+            # LogSoftmax rounds a sum near 1 before it takes the logarithm.
+            of_one = node.op_type == "LogSoftmax" or (approximates and node.op_type in _GATES)
+            new = moved(node.graph, value, float(of_one))
             for reader, position in readers:
                 reader.replace_input_with(position, new)
             for position, output in enumerate(node.graph.outputs):

@@ -2,11 +2,14 @@
 
 An element may differ by a small share of its own size, plus a few times what rounding does to that
 very element. Witnesses show what rounding does: reruns of the reference, in float64 or disturbed.
+A runtime's approximate sigmoid is not the reference's rounding, and excuses only what stays small.
 """
 
+import copy
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
@@ -16,11 +19,24 @@ from torch import Tensor
 from .signature import Tensors
 
 OWN_SHARE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-"""The share of its own size by which any element may differ."""
+"""The share of its own size by which any element may differ. The half types get two units in the
+last place. float32 was given the error of a running sum of 1,000 equal terms, and float64 lies
+well below what one step in float32 would lose."""
 NEAR_ZERO = 1e-6
+"""Chosen as ten units in the last place of 1: what is left where ordinary numbers cancel."""
 Tolerance = float | Mapping[torch.dtype, float] | None
-_FLOAT64_MARGIN, _DISTURBED_MARGIN = 16, 4
+_FLOAT64_MARGIN = 16
+"""Two errors drawn from one normal distribution are within this ratio 96 times in 100. The other
+elements go on to the next witness."""
+_DISTURBED_MARGIN = 4
+"""The largest of 12 draws is rarely under one deviation, and the worst of a million errors is five.
+The draws are several times as wide as real rounding, which makes up the difference."""
+_SMOOTH = 1e-4
+"""The share of an output's size beyond which a move may be a jump. It is 5 x float32's share."""
+_VISIBLE = 1e-2
+"""The share of an output's size from which an excused difference is noted. It decides no fault."""
 _HOPELESS, _ENOUGH_TO_GIVE_UP = 100, 5
+"""Five draws all fall 100 times short in under 1 case in 100,000, so the rest are not run."""
 
 
 class Fault(StrEnum):
@@ -41,6 +57,10 @@ class Witness:
     in_float64: bool = False
     may_jump: bool = True
     """The model sorts or thresholds floats, so the next witness may differ far more."""
+    approximates: bool = False
+    """Its sigmoids and their like were off by a fixed amount, however small, as a runtime's are."""
+    usual: Mapping[str, float] | None = None
+    """Each output's size on the examples. A probe that shuts every gate gives far less."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +77,21 @@ class Measurement:
     """`error` and `bound` are of the element that came nearest to its bound, or went furthest."""
 
     def __str__(self) -> str:
-        held = f"{self.error:.2g} where {self.bound:.2g} is allowed"
-        return f"{self.name}: largest error {self.max_abs:.2g}; against its bound, {held}"
+        if not self.max_abs:
+            return f"{self.name}: no difference"
+        if not math.isfinite(self.max_abs):
+            return f"{self.name}: NaN or infinite on one side only"
+        by = f"by up to {self.max_abs:.2g} ({_in_words(self.max_rel)} of its size)"
+        if self.error > self.bound:
+            return f"{self.name}: off {by}, which rounding does not explain"
+        why = "rounding explains" if self.max_rel < _VISIBLE else "ties or rounding explain"
+        return f"{self.name}: differs {by}, which {why}"
+
+
+def _in_words(share: float) -> str:
+    if share >= 1e-3:
+        return f"{float(f'{100 * share:.2g}'):,g}%"
+    return f"{float(f'{1e6 * share:.2g}'):g} millionths"
 
 
 @dataclass(frozen=True)
@@ -70,6 +103,8 @@ class Judgement:
     note: str = ""
     open_share: float = 0.0
     """The share of the values that differ visibly, but that torch itself leaves open."""
+    unproven: tuple[str, ...] = ()
+    """The outputs for which zeros would have passed as well."""
 
 
 Judge = Callable[[Tensors, Tensors, Iterable[Witness]], Judgement]
@@ -77,7 +112,10 @@ Judge = Callable[[Tensors, Tensors, Iterable[Witness]], Judgement]
 
 
 def scale_of(reference: Tensor) -> float:
-    """The largest finite magnitude, leaving out fillers such as the -1e9 of a masked logit."""
+    """The largest finite magnitude, leaving out fillers such as the -1e9 of a masked logit.
+
+    The smallest filler in common use is -1e4, and it counts as one if it stands 100 times apart.
+    """
     if not reference.numel():
         return 0.0
     magnitudes = reference.detach().abs().nan_to_num(0, 0, 0)
@@ -116,9 +154,10 @@ def _distance(first: Tensor, second: Tensor) -> Tensor:
     return distance
 
 
-def _pooled(spread: Tensor) -> Tensor:
+def _pooled(spread: Tensor, most: float) -> Tensor:
     """Among thousands of elements, some barely move in one witness by chance. Each gets at least
-    what is typical of both its row and its column, so a small row or column stays strict."""
+    what is typical of both its row and its column, so a small row or column stays strict, and at
+    `most` that much, so the ties of its neighbours excuse nothing."""
     if spread.numel() < 1024 or spread.shape[-1] < 32:
         return spread
     table = spread.reshape(-1, spread.shape[-1])
@@ -126,15 +165,16 @@ def _pooled(spread: Tensor) -> Tensor:
     if len(table) >= 8:
         columns = table[:: len(table) // 33 + 1].median(0).values
     else:
-        columns = 16 * table.amax(0)
-    typical = torch.minimum(rows, columns).nan_to_num(0, 0)
+        columns = _FLOAT64_MARGIN * table.amax(0)  # so few draws may all be small
+    typical = torch.minimum(rows, columns).nan_to_num(0, 0).clamp(max=most)
     return torch.maximum(table, typical).view(spread.shape)
 
 
 def _underflow(dtype: torch.dtype) -> float:
     """A runtime may flush a subnormal number to zero, and later steps may scale what it lost.
 
-    float16 has no room for that scaling: its subnormal numbers begin at 6e-05.
+    1e7 was chosen to cover a division by a usual epsilon. float16 has no room for that scaling:
+    its subnormal numbers begin at 6e-05.
     """
     return torch.finfo(dtype).tiny * (1 if dtype == torch.float16 else 1e7)
 
@@ -160,17 +200,32 @@ class _Output:
     def excess(self) -> Tensor:
         return (self.errors / self.bounds).nan_to_num(0, math.inf)
 
-    def widen(self, seen: Tensor, in_float64: bool, slack: float) -> None:
+    def is_wrong(self) -> bool:
+        return bool((self.errors > self.bounds).any())
+
+    def is_unproven(self) -> bool:
+        return not (self.own > self.bounds).any()
+
+    def widen(self, seen: Tensor, witness: Witness, slack: float) -> None:
+        if _real(seen).shape != self.expected.shape:
+            return
         spread = _distance(self.expected, _wide(seen)).to(self.floor.dtype)
-        if in_float64:
+        if self.share:  # a witness that is NaN does not say how far a number may move
+            spread = spread.masked_fill(spread.isinf() & self.errors.isfinite(), 0)
+        if witness.in_float64:
             # A model may take another path in float64. More than rounding needs a second witness.
-            spread = spread.masked_fill(spread > 1e-4 * self.scale, 0) * _FLOAT64_MARGIN
+            spread = spread.masked_fill(spread > _SMOOTH * self.scale, 0) * _FLOAT64_MARGIN
         elif self.share:
-            spread = _pooled(spread) * _DISTURBED_MARGIN
+            spread = _pooled(spread, 5 * self.share * self.scale) * _DISTURBED_MARGIN
         else:
             spread = spread.masked_fill(spread > 0, math.inf)
+        if witness.approximates:
+            # The file may be as far off as its largest values are anyway, and no further.
+            size = max(scale_of(self.expected), (witness.usual or {}).get(self.name, 0))
+            spread = spread.clamp(max=self.share * size)
         if self.share and slack > 1:
             # Whole numbers cancel exactly here, and not in a runtime that divides before it adds.
+            # A thousandth of the share is a sixth of a unit in the last place of the largest.
             spread = spread + (self.expected == 0) * (self.scale * self.share / 1000)
         self.bounds = torch.maximum(self.bounds, self.floor + spread * slack)
 
@@ -180,7 +235,9 @@ class _Output:
         return bool(excess.max() > _HOPELESS or (excess > 4).sum() > 1 + excess.numel() / 5)
 
     def visibly_different(self) -> int:
-        visible = max(1e-2, 8 * self.share) * self.own.clamp(min=self.scale) if self.share else 0
+        visible = (
+            max(_VISIBLE, 8 * self.share) * self.own.clamp(min=self.scale) if self.share else 0
+        )
         return int((self.errors > visible).sum())
 
     def measurement(self) -> Measurement:
@@ -243,24 +300,49 @@ class Close:
 
     def __call__(self, expected: Tensors, actual: Tensors, seen: Iterable[Witness]) -> Judgement:
         seen = seen if self.tolerance is None else ()
-        if fault := layout_fault(expected, actual):
-            for witness in seen if fault.fault is Fault.SHAPE else ():
-                if _shapes(witness.outputs) == _shapes(actual) and not witness.in_float64:
-                    return Judgement((), None, "ties or rounding decide the shapes", 1.0)
-                if not witness.may_jump and not witness.in_float64:
-                    break
+        if not (fault := layout_fault(expected, actual)):
+            pairs = zip(expected.items(), actual.values(), strict=True)
+            return self._values([_Output(*one, got, self.tolerance) for one, got in pairs], seen)
+        if fault.fault is not Fault.SHAPE:
             return fault
-        pairs = zip(expected.items(), actual.values(), strict=True)
-        outputs = [_Output(name, wanted, got, self.tolerance) for (name, wanted), got in pairs]
-        wrong = [output for output in outputs if (output.errors > output.bounds).any()]
-        for count, witness in enumerate(seen if wrong else (), 1):
-            if _shapes(witness.outputs) != _shapes(expected):
+        search, kept = itertools.tee(seen)
+        for witness in (one for one in search if not (one.in_float64 or one.approximates)):
+            if _shapes(witness.outputs) == _shapes(actual):
+                fault = self._reshaped(expected, actual, witness, copy.copy(kept))
+            if not (fault.fault and witness.may_jump):
+                break
+        return fault
+
+    def _reshaped(
+        self, expected: Tensors, actual: Tensors, like: Witness, seen: Iterable[Witness]
+    ) -> Judgement:
+        """A tie went another way in `like`, and gave the actual shapes. It stands in for the
+        reference in the outputs that changed their shape."""
+        outputs, wanted = [], dict(expected)
+        for name, stand_in, got in zip(wanted, like.outputs.values(), actual.values(), strict=True):
+            if _real(wanted[name]).shape != _real(got).shape:
+                wanted[name] = stand_in
+        if fault := layout_fault(wanted, actual):
+            return fault
+        for (name, one), got in zip(wanted.items(), actual.values(), strict=True):
+            # It is disturbed itself, and there may be no second run of its shape to say how much.
+            tolerance = None if one is expected[name] else 5 * OWN_SHARE.get(_real(one).dtype, 0)
+            outputs.append(_Output(name, one, got, tolerance))
+        judgement = self._values(outputs, seen)
+        note = judgement.note if judgement.fault else "ties or rounding decide the shapes"
+        return replace(judgement, note=note)
+
+    def _values(self, outputs: list[_Output], seen: Iterable[Witness]) -> Judgement:
+        wrong, draws = [output for output in outputs if output.is_wrong()], 0
+        for witness in seen if wrong else ():
+            if len(witness.outputs) != len(outputs):
                 continue
             for output, other in zip(outputs, witness.outputs.values(), strict=True):
                 if output in wrong:
-                    output.widen(other, witness.in_float64, self.slack)
-            wrong = [output for output in wrong if (output.errors > output.bounds).any()]
-            settled = count >= _ENOUGH_TO_GIVE_UP and not witness.may_jump
+                    output.widen(other, witness, self.slack)
+            wrong = [output for output in wrong if output.is_wrong()]
+            draws += not witness.approximates
+            settled = draws >= _ENOUGH_TO_GIVE_UP and not witness.may_jump
             if not wrong or (settled and any(output.is_hopeless() for output in wrong)):
                 break
         measurements = tuple(output.measurement() for output in outputs)
@@ -270,4 +352,5 @@ class Close:
         excused = sum(o.visibly_different() for o in outputs if self.tolerance is None)
         total = sum(output.errors.numel() for output in outputs)
         note = f"ties or rounding decide {excused:,} of {total:,} values" if excused else ""
-        return Judgement(measurements, None, note, excused / max(total, 1))
+        unproven = tuple(output.name for output in outputs if output.is_unproven())
+        return Judgement(measurements, None, note, excused / max(total, 1), unproven)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..onnx_inspect import import_runtime
-from .graphs import constants_of, disturb, place_of, usage_of
+from .graphs import constants_of, disturb, has_gates, place_of, usage_of
 from .judge import Fault, Witness
 from .locate import Step
 from .places import Place
@@ -131,7 +131,7 @@ class OnnxFile:
 
     def close(self) -> None:
         """Free the session's memory. The next run loads the file again."""
-        for name in ("session", "_disturbed"):
+        for name in ("session", "_disturbed", "_approximating"):
             vars(self).pop(name, None)
 
     def _model(self) -> ir.Model:
@@ -177,14 +177,23 @@ class OnnxFile:
 
     @cached_property
     def _disturbed(self) -> _Altered:
-        disturb(model := self._model())
+        disturb(model := self._model(), approximates=False)
+        return _Altered(model)
+
+    @cached_property
+    def _approximating(self) -> _Altered | None:
+        if not has_gates(model := self._model()):
+            return None
+        disturb(model, approximates=True)
         return _Altered(model)
 
     def witnesses(self, inputs: Tensors) -> Iterator[Witness]:
         """Disturbed runs. ONNX Runtime lacks too many operators in float64 to run in that."""
         with contextlib.suppress(RunError, ir.passes.PassError):  # that excuses nothing
-            for _ in range(TRIALS):
+            for trial in range(TRIALS):
                 yield Witness(self._named(self._disturbed(inputs)))
+                if trial % 2 and self._approximating:
+                    yield Witness(self._named(self._approximating(inputs)), approximates=True)
 
     def _tapped(self, inputs: Tensors, count: int) -> list[Step]:
         model = self._model()

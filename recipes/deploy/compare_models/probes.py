@@ -4,9 +4,11 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from .judge import scale_of
+from .reach import OPERATOR_WORK, is_within_reach
 from .signature import Axes, Sizes, Tensors, sizes_of
 from .usage import Usage
 from .values import Change, Kind, Role, Values
@@ -17,7 +19,7 @@ LONGEST_AXIS, LARGEST_CONSTANT = 4100, 1e7
 SPARE_WORK, MOST_SPARE_PROBES = 100_000_000, 96
 """Beyond the essential probes, a model gets as many as this work pays for. Work is counted in
 bytes of activations and in operators, never in seconds, so a busy machine gets the same probes."""
-_OPERATOR_WORK, _ROWS_ALONE = 40_000, 4
+_ROWS_ALONE, _MOST_GROUPS = 4, 15
 _WITH_NUMBERS = (Kind.AT_CONSTANTS, Kind.MULTIPLES, Kind.ABOVE, Kind.BELOW, Kind.SCALED)
 _SPARE = (Kind.HALVES, Kind.HOLES)
 
@@ -34,6 +36,8 @@ class Probe:
     make: Callable[[], Tensors] = field(repr=False)
     kind: Kind | None = None
     """None for one of the user's own examples."""
+    usual: Mapping[str, float] = field(default_factory=dict, repr=False)
+    """The size of each output on the examples, and on values like theirs."""
 
     @classmethod
     def given(cls, inputs: Tensors, axes: Axes | None = None, name: str = "the example") -> "Probe":
@@ -91,8 +95,9 @@ class ProbeMaker:
         self._reference, self._axes, self._usage = reference, axes, usage
         self._values = Values(examples[0], axes, usage, seed)
         self._random, self.ranges = random.Random(seed), ranges or {}
+        self._usual: dict[str, float] = {}
         self._probes: dict[object, Probe] = {
-            n: Probe.given(inputs, axes, f"example {n}" if n > 1 else "the example")
+            n: self._given(f"example {n}" if n > 1 else "the example", inputs)
             for n, inputs in enumerate(examples, 1)
         }
         self.example = self._probes[1]
@@ -102,9 +107,10 @@ class ProbeMaker:
         for probe in self.probes:
             self._run(probe, probe.make())
         self._growth = max(4, ACTIVATION_BYTES / max(usage.activation_bytes, 1))
-        work = usage.activation_bytes + _OPERATOR_WORK * (usage.operators + 10)
+        work = usage.activation_bytes + OPERATOR_WORK * (usage.operators + 10)
         self._spare = min(SPARE_WORK // work, MOST_SPARE_PROBES)
         self._beyond_reach: set[float] = set()
+        self._ends_not_run, self._draws = list[str](), itertools.count(1)
 
     @property
     def probes(self) -> tuple[Probe, ...]:
@@ -129,11 +135,20 @@ class ProbeMaker:
         too_long = any(size > LONGEST_AXIS and growth[n] > 4 for n, size in sizes.items())
         return max(per_input, default=1) <= self._growth and not too_long
 
+    def _given(self, name: str, inputs: Tensors) -> Probe:
+        return replace(Probe.given(inputs, self._axes, name), usual=self._usual)
+
     def _run(self, probe: Probe, inputs: Tensors) -> None:
-        self.output_shapes[probe] = [output.shape for output in self._reference(inputs).values()]
+        outputs = self._reference(inputs)
+        self.output_shapes[probe] = [output.shape for output in outputs.values()]
+        if probe.kind is None or (probe.kind is Kind.LIKE and probe.sizes == self.example.sizes):
+            for name, output in outputs.items():
+                if output.is_floating_point():
+                    self._usual[name] = max(scale_of(output), self._usual.get(name, 0))
 
     def _tried(self, sizes: Sizes, change: Change) -> Probe:
-        probe = Probe(sizes, str(change), partial(self._values.make, sizes, change), change.kind)
+        make = partial(self._values.make, sizes, change)
+        probe = Probe(sizes, str(change), make, change.kind, self._usual)
         inputs = probe.make()
         try:
             self._run(probe, inputs)
@@ -146,6 +161,9 @@ class ProbeMaker:
         sizes = {**self.example.sizes, **{name: int(size) for name, size in changes.items()}}
         if not all(itertools.starmap(self.in_range, sizes.items())) or not self.affordable(sizes):
             return None
+        return self._add(sizes, change)
+
+    def _add(self, sizes: Sizes, change: Change) -> Probe | None:
         key = (*sizes.values(), change)
         if key not in self._probes:
             self._probes[key] = self._tried(sizes, change)
@@ -157,7 +175,7 @@ class ProbeMaker:
 
     def add_given(self, name: str, inputs: Tensors) -> None:
         """A probe of your own making, which the reference must accept."""
-        self._probes[name] = Probe.given(inputs, self._axes, name)
+        self._probes[name] = self._given(name, inputs)
         self._run(self._probes[name], inputs)
 
     def add_thrifty(self, changes: Sizes) -> Probe | None:
@@ -263,6 +281,36 @@ class ProbeMaker:
                     self.add_thrifty(dict.fromkeys(group, size + step))
         self._add_values_with_room()
         self.add_constants(self._usage)
+        self._add_largest()
+
+    def _fits(self, sizes: Sizes) -> bool:
+        def run(between: Sizes) -> None:
+            # A draw of its own, as a reference may remember its answer to an earlier probe.
+            self._reference(self._values.make(between, Change(draw=next(self._draws))))
+
+        start = {axis: min(size, self.example.sizes[axis]) for axis, size in sizes.items()}
+        return self.affordable(sizes) or is_within_reach(run, start, sizes)
+
+    def _add_largest(self) -> None:
+        """Long sums drift most on flat values, with every axis at the end of its range."""
+        example, ends = self.example.sizes, {axis: high for axis, (_, high) in self.ranges.items()}
+        least = {axis: self.ranges.get(axis, (1,))[0] for axis in example}
+        flat = [next(self._values.changes(kind), None) for kind in (Kind.FLAT, Kind.BRIGHT)]
+        missing, names = set(ends), list(ends)[::-1]  # a batch comes first, and matters least
+        groups = [
+            group for n in range(len(ends), 0, -1) for group in itertools.combinations(names, n)
+        ]
+        for group in groups[:_MOST_GROUPS]:
+            at_ends = {axis: ends[axis] for axis in group}
+            for sizes in ({**example, **at_ends}, least | at_ends):
+                if missing & {*group} and self._fits(sizes) and self._add(sizes, Change()):
+                    missing -= {*group}
+                    for change in filter(None, flat):
+                        self._add(sizes, change)
+            if missing and group is groups[0]:
+                self._ends_not_run = [" with ".join(f"{axis} {ends[axis]}" for axis in ends)]
+        if missing:
+            self._ends_not_run = [f"{axis} {ends[axis]}" for axis in ends if axis in missing]
 
     def _add_values_with_room(self) -> None:
         """An example of one row or one token has no room for padding, repeats or a rare value."""
@@ -283,6 +331,7 @@ class ProbeMaker:
             why = "the model is too large" if kind in _SPARE else "the model has no use for them"
             untried.append(f"{_plain(kind)} ({'the model rejects them' if kind in made else why})")
         untried += [f"values beside {c:g} (too large)" for c in sorted(self._beyond_reach)[:3]]
+        untried += [f"{end} (too large to run, or rejected)" for end in self._ends_not_run]
         return [_plain(kind) for kind in Kind if kind in tried], untried
 
 

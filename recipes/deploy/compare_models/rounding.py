@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._ops import HigherOrderOperator
@@ -25,16 +26,22 @@ _EXACT = re.compile(
 )
 _JUMPS = re.compile(r"floor.*|ceil|round|trunc|frac|sg?i?gn|remainder|fmod|atan2|threshold|grid_.*")
 _SUMS = {"sum", "mean", "var", "std", "var_mean", "linalg_vector_norm"}
+_DRIFTS = re.compile(r"linalg_vector_norm|.*avg_pool.d|_(log_)?softmax")
+"""Here torch adds one by one, and is itself up to 2% off on a flat 1080p image."""
+_SHORT_SUM, _LONG_SUM = 256, 16_384
+"""Up to the first, a running sum drifts no further than the noise. Beyond the second, a file has
+to add with more care than that, as the export's repairs do."""
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _DECIDES = {"argmax", "argmin", "searchsorted", "bucketize", "nonzero", "isin", "any", "all"}
 _DECIDES |= {"equal", "histc", "count_nonzero", "_local_scalar_dense", "arange"}
-_GATES, _GATED = (
-    {"sigmoid", "tanh", "erf", "_log_softmax"},
-    {"silu", "gelu", "mish", "elu", "softplus"},
-)
+_GATES = {"sigmoid", "tanh", "erf", "elu", "celu"}
+_GATED = {"silu", "gelu", "mish", "softplus", "glu"}
 _ARITHMETIC = {"_to_copy", "add", "sub", "mul", "div", "log"}
 _RECURRENT = re.compile("rnn|lstm|gru")
+_UNITS = 8
+"""The noise, in units in the last place. The least, 4, exceeds the 2.3 of ONNX Runtime's tanh."""
 _GATE_ERROR = 0.25
+"""Times the noise this is 2.4e-7. Measured in ONNX Runtime: sigmoid 1.7e-7, and tanh 2.7e-7."""
 _NOISE_PERIOD = 100_003
 
 
@@ -132,16 +139,58 @@ def _noise_table(periods: int) -> Tensor:
     return (noise + noise.sign() / 2).repeat(periods)
 
 
+def _drift(func: Any, name: str, args: list[Any], kwargs: dict[str, Any], result: Tensor) -> Any:
+    """How far these very terms move a sum: added one by one, or by torch against float64."""
+    x = args[0]
+    terms = x.numel() // max(result.numel(), 1)
+    if _DRIFTS.fullmatch(name):
+        terms = x.shape[args[1]] if "softmax" in name and x.dim() else terms
+        if terms > _SHORT_SUM:
+            exact = func(x.double(), *args[1:], **tree_map(_widened, kwargs))
+            return (exact - result).abs().float().nan_to_num(0, 0, 0)
+    elif _SHORT_SUM < terms <= _LONG_SUM:
+        axes = args[1] if args[1:] and args[1] else list(range(x.dim()))
+        rows = x.movedim(sorted(a % x.dim() for a in axes), list(range(-len(axes), 0)))
+        running = np.cumsum(rows.reshape(-1, terms).numpy(force=True), 1, np.float32)[:, -1]
+        total = torch.from_numpy(running).to(x.device).view(result.shape)
+        return (total / (terms if name == "mean" else 1) - result).abs().nan_to_num(0, 0, 0)
+    return 0
+
+
+def _own_error(name: str, args: list[Any], result: Tensor) -> Any:
+    """The size of the numbers that cancel inside one of torch's own operators."""
+    if name == "_log_softmax":  # log(1 + tiny)
+        return _GATE_ERROR
+    if name == "gelu":  # x * (1 + erf), until erf is -1 to the last digit
+        return _GATE_ERROR * args[0].abs().nan_to_num(0, 0, 0) * (args[0] > -6)
+    if _RECURRENT.search(name) and result.numel() and result.dim():
+        return _GATE_ERROR * result.abs().nan_to_num(0, 0, 0).amax(-1, keepdim=True)
+    if "upsample" in name and args[0].numel():
+        # A coordinate is rounded at the size of the axis, and a pixel may differ by the peak.
+        peak = args[0].abs().amax(tuple(range(2, args[0].dim())), keepdim=True)
+        return peak * max(args[0].shape[2:]) / _UNITS
+    return 0
+
+
+def _gate_error(name: str, args: list[Any]) -> Any:
+    if name not in _GATED:
+        return _GATE_ERROR
+    gated = args[0].chunk(2, args[1] if args[1:] else -1)[0] if name == "glu" else args[0]
+    return _GATE_ERROR * gated.abs().nan_to_num(0, 0, 0)
+
+
 class Disturbed(Watcher):
     """Moves what each operator computes by a few units in the last place, and breaks ties anew.
 
-    The first trials come in pairs with opposite noise, so that a near tie goes each way once.
+    The first trials come in pairs with opposite noise, so that a near tie goes each way once. If it
+    `approximates`, each gate is also off by a fixed amount, as in a runtime.
     """
 
-    may_jump = False
+    may_jump = met_a_gate = False
 
-    def __init__(self, trial: int) -> None:
+    def __init__(self, trial: int, approximates: bool = False) -> None:
         super().__init__()
+        self._approximates = approximates
         self._sign = -1 if trial % 2 else 1
         self._generator = torch.Generator().manual_seed(trial // 2 if trial < 8 else trial)
         self._of_integers = WeakIdKeyDictionary()
@@ -158,7 +207,7 @@ class Disturbed(Watcher):
             return None if noise is None else torch.view_as_complex(noise)
         if not _is_float(value) or value.layout != torch.strided or value.is_nested:
             return None
-        step = torch.finfo(value.dtype).eps * (8 if value.element_size() > 2 else 1)
+        step = torch.finfo(value.dtype).eps * (_UNITS if value.element_size() > 2 else 1)
         size: Tensor = value.abs()
         # Small whole numbers and the fillers of masks are the same in any runtime.
         if value.numel() and size.max() < 1 / step:
@@ -230,20 +279,14 @@ class Disturbed(Watcher):
             self.may_jump = True
             return result
         x, exact = args[0] if args else None, bool(_EXACT.fullmatch(name))
-        # Runtimes approximate a gate to an absolute error, and a resize rounds its coordinates.
         is_recurrent = bool(_RECURRENT.search(name))
-        absolute: Any = _GATE_ERROR * (name in _GATES or is_recurrent)
-        if name == "glu":
-            gated = args[0].chunk(2, args[1] if args[1:] else -1)[0]
-            absolute = _GATE_ERROR * gated.abs().nan_to_num(0, 0, 0)
-        if name in _GATED:
-            absolute = _GATE_ERROR * args[0].abs().nan_to_num(0, 0, 0)
-        if "upsample" in name and not exact and _is_float(x) and args[0].numel():
-            peak = args[0].abs().amax(tuple(range(2, args[0].dim())), keepdim=True)
-            absolute = peak * max(args[0].shape[2:]) / 8
+        is_gate = is_recurrent or name in _GATES or name in _GATED
+        self.met_a_gate |= is_gate
+        gate_error = _gate_error(name, args) if is_gate and self._approximates else 0
         mixes = not (exact or func._schema.is_mutable or torch.Tag.pointwise in func.tags)
         computes = mixes and func._schema.returns and name not in _DECIDES
-        result = func(*(tree_map(self._moved, args) if computes else args), **kwargs)
+        moved = tree_map(self._moved, args) if computes else args
+        result = func(*moved, **kwargs)
         outputs = tree_leaves(result)
         if _is_float(x) and "pool" not in name and "attention" not in name:
             discrete = not all(_is_float(one) for one in outputs if one is not None)
@@ -254,9 +297,18 @@ class Disturbed(Watcher):
             result += ~((args[0].trunc() >= float(limits.min)) & (args[0] < float(limits.max + 1)))
         rounds_down = name == "_to_copy" and _is_float(x) and result.itemsize < args[0].itemsize
         for output in outputs[: 3 if is_recurrent else 1] if not exact or rounds_down else ():
+            if not isinstance(output, Tensor) or not (_is_float(output) or output.is_complex()):
+                continue
             terms = args[0].numel() / max(output.numel(), 1) if name in _SUMS else 1
             terms = args[0].shape[args[1]] if name == "cumsum" and output.dim() else terms
-            noise = self._noise(output, max(1, math.sqrt(terms) / 8), absolute)
+            # The roundings of a running sum add up as a random walk, of at most a unit a step.
+            gain = max(1, math.sqrt(min(terms, _LONG_SUM)) / _UNITS)
+            absolute = gate_error + (_own_error(name, args, output) if _is_float(x) else 0)
+            drifts = name in ("sum", "mean") or _DRIFTS.fullmatch(name)
+            if drifts and args[0].dtype == output.dtype == torch.float32 and not output.is_nested:
+                drift = _drift(func, name, moved, kwargs, output)
+                absolute = absolute + drift / (_UNITS * torch.finfo(output.dtype).eps)
+            noise = self._noise(output, gain, absolute)
             if noise is not None:
                 output += torch.maximum(noise, -output / 2) if name == "sigmoid" else noise
         return result

@@ -61,6 +61,8 @@ class Kind(Enum):
     SHORTER = "no length fills its axis", Role.LENGTHS
     NEIGHBOURS = "counts beside the example's", Role.COUNT
     ROWS = "at the rows where the weights differ", None
+    FLAT = "nearly flat", Role.FLOAT, True
+    BRIGHT = "nearly flat, times 255", Role.FLOAT, True
 
     def __init__(self, words: str, role: Role | None, foreign: bool = False) -> None:
         self.words, self.role, self.foreign = words, role, foreign
@@ -241,6 +243,10 @@ class Values:
                 return normal * (number or 10)
             case Kind.PIXELS:
                 return x.abs() * 255
+            case Kind.FLAT | Kind.BRIGHT:
+                # Equal terms all round one way. The odd 7% keep a variance from being zero.
+                level = 0.9013 * (float(x.nan_to_num(0, 0, 0).abs().max()) or 1)
+                return x.where(normal > 1.5, level) * (255 if change.kind is Kind.BRIGHT else 1)
             case Kind.ZEROS:
                 return torch.zeros_like(x)
             case Kind.SOME_ZEROS:

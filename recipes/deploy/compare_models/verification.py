@@ -83,12 +83,20 @@ class Verification:
         ]
 
     def notes(self) -> list[str]:
-        """Where torch leaves the result open, and the candidate gave another valid one."""
-        found = [r for r in self.results if r.outcome is Outcome.MATCHED and r.judgement.note]
-        if not found:
-            return []
-        first = f"At {found[0].probe}, {found[0].judgement.note}"
-        return [f"On {len(found)} of the probes, torch leaves part of the result open. {first}."]
+        """The outputs that no probe proves, and where torch leaves the result open and the
+        candidate gave another valid one."""
+        matched = [result for result in self.results if result.outcome is Outcome.MATCHED]
+        unproven = [result.judgement.unproven for result in matched if not result.probe.foreign]
+        notes = [
+            f"Output {name} is unproven: on every ordinary probe it is zero, or lost in rounding. "
+            "If it is not meant to be, give an example that brings it to life."
+            for name in (unproven[0] if unproven and not self.failures else ())
+            if all(name in names for names in unproven)
+        ]
+        if found := [result for result in matched if result.judgement.note]:
+            open_on = f"On {len(found)} of the probes, torch leaves part of the result open"
+            notes.append(f"{open_on}. At {found[0].probe}, {found[0].judgement.note}.")
+        return notes
 
 
 def _without_undefined(expected: Tensors, actual: Tensors) -> Tensors:
@@ -117,7 +125,8 @@ def _result(reference: Reference, candidate: Subject, probe: Probe, judge: Judge
     else:
         if probe.foreign and len(actual) == len(expected):
             actual = _without_undefined(expected, actual)
-        judgement = judge(expected, actual, reference.witnesses(inputs))
+        seen = (replace(witness, usual=probe.usual) for witness in reference.witnesses(inputs))
+        judgement = judge(expected, actual, seen)
     outcome = Outcome.FAILED if judgement.fault else Outcome.MATCHED
     return Result(probe, outcome, judgement, is_weak(expected) or judgement.open_share > 0.9)
 

@@ -66,6 +66,7 @@ class Repairs:
     def mend(self, model: ir.Model) -> None:
         """Completes either exporter's graph. Until then it may hold nodes that no runtime knows."""
         inline_functions(model)
+        self._used |= {one.words for one in self._repairs if one.graph and one.graph(model)}
 
     @property
     def applied(self) -> list[str]:

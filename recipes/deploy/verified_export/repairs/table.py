@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
+import onnx_ir as ir
 from torch import nn
 
 from ...adaptive_pool import ExactAdaptivePooling
@@ -17,6 +18,7 @@ from . import (
     fourier,
     large_integers,
     linear_algebra,
+    nearest,
     not_a_number,
     ordering,
     rolling,
@@ -28,15 +30,17 @@ from . import (
 from .calls import Rewrites, Used
 from .complex_numbers import ComplexAsParts
 from .global_pooling import GlobalPooling
+from .long_sums import sum_exactly
 from .packed_sequences import TrimmedSequences
 from .padded_layers import leave_padding_to_the_runtime
+from .sigmoid_tails import keep_tails
 from .torchscript import replace_script_modules, replaying_script_functions
 from .transformer_layers import follow_fast_paths, skip_causal_test
 
 
 @dataclass(frozen=True)
 class Repair:
-    """One family's repair. It acts in one or more of four ways."""
+    """One family's repair. It acts in one or more of five ways."""
 
     words: str
     calls: Rewrites = field(default_factory=dict)
@@ -47,6 +51,8 @@ class Repair:
     """Edits the model's modules before the trace."""
     patch: Callable[[Used], AbstractContextManager[object]] | None = None
     """Is in force during the trace."""
+    graph: Callable[[ir.Model], bool] | None = None
+    """Edits the exported graph, and tells whether it changed anything."""
     only_for: str | None = None
     """The one exporter that needs it."""
     only_with_nan: bool = False
@@ -81,6 +87,7 @@ STAGES: tuple[tuple[Repair, ...], ...] = (
         Repair("rewrote the STFT or its inverse as a convolution", short_time_fourier.REWRITES),
         Repair("rewrote a Fourier transform as a DFT for each axis", fourier.REWRITES),
         Repair("rewrote a roll by a dynamic amount as indexing", rolling.REWRITES),
+        Repair("rewrote nearest resizing to pick the pixels that torch picks", nearest.REWRITES),
     ),
     (
         Repair(
@@ -99,6 +106,10 @@ STAGES: tuple[tuple[Repair, ...], ...] = (
             "gave attention the four axes that it needs", attention.OTHER_RANKS, only_for="dynamo"
         ),
         Repair("kept NaN and infinity as torch does", not_a_number.REWRITES, only_with_nan=True),
+        Repair("rewrote a sigmoid so that its small values keep their digits", graph=keep_tails),
+        Repair(
+            "rewrote a long sum or mean so that its rounding does not add up", graph=sum_exactly
+        ),
     ),
 )
 """A call passes through the stages in turn, so a stage also repairs what earlier ones wrote.
