@@ -474,6 +474,15 @@ def features_from_a_hook(m, y):
     return m.features["fc"] + y
 
 
+@harmless()
+def feature_read_on_the_line_that_stores_it(m, y):
+    def keep():
+        m.feature = y.relu()
+        return y
+
+    return keep() + m.feature
+
+
 class HookedByClosure(Net):
     def __init__(self, step):
         features = []

@@ -19,7 +19,7 @@ from torch import nn
 
 from .cells import MISSING
 from .ownership import is_users_code
-from .watching import Function, Site
+from .watching import Function, Position, Site
 
 Taint = frozenset[tuple[Any, ...]]
 CLEAN, WHOLE = Taint(), Taint({()})
@@ -79,6 +79,10 @@ def _body(code: CodeType, scope: dict[str, Any]) -> list[ast.stmt] | None:
     return body or None
 
 
+def _at(node: ast.expr) -> Position:
+    return node.lineno, node.col_offset
+
+
 def _inside(taint: Taint, key: Any) -> Taint:
     return Taint(p[1:] for p in taint if not p or _ANY in (key, p[0]) or p[0] == key)
 
@@ -128,8 +132,8 @@ class Flow:
         self,
         functions: dict[CodeType, Function],
         sources: Iterable[Source],
-        is_new: Callable[[CodeType, int], bool] | None = None,
-        ends_anew: Callable[[CodeType, int], bool] | None = None,
+        is_new: Callable[[CodeType, Position], bool] | None = None,
+        ends_anew: Callable[[CodeType, Position], bool] | None = None,
     ) -> None:
         self._functions = {
             code: Function(one.scope, one.locals, set(one.callers))
@@ -167,7 +171,7 @@ class Flow:
                 and one.argval in names
             ):
                 line = (one.positions and one.positions.lineno) or self._code.co_firstlineno
-                if not (self._is_new and self._is_new(self._code, line)):
+                if not (self._is_new and self._is_new(self._code, (line, 0))):
                     return line
         return None
 
@@ -202,7 +206,7 @@ class Flow:
             elif is_it := source.is_attribute and node.attr == source.name:
                 owners = self._objects(node.value)
                 is_it = any(_has(o, source.owner) for o in owners) if owners else not is_called
-            if is_it and not (self._is_new and self._is_new(self._code, node.lineno)):
+            if is_it and not (self._is_new and self._is_new(self._code, _at(node))):
                 found.add(source.path)
         return Taint(found)
 
@@ -245,7 +249,7 @@ class Flow:
     def _is_newest(self, node: ast.Subscript) -> bool:
         if not (self._ends_anew and isinstance(node.value, ast.Name | ast.Attribute)):
             return False
-        is_end = ast.unparse(node.slice) == "-1" and self._ends_anew(self._code, node.lineno)
+        is_end = ast.unparse(node.slice) == "-1" and self._ends_anew(self._code, _at(node))
         return is_end and bool(self._from_sources(node.value, False))
 
     def _callees(self, node: ast.Call) -> Iterator[CodeType]:

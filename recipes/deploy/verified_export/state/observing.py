@@ -17,7 +17,7 @@ from .flow import Flow, Reach, Source, is_read_by_torch
 from .histories import Histories, differ
 from .ownership import is_users_code
 from .records import State, Variable, describe, variable_of
-from .watching import Function, Moment, Watch
+from .watching import Function, Moment, Position, Watch
 
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE")
 _MUTATORS = {"append", "appendleft", "extend", "add", "update", "insert", "setdefault", "pop"}
@@ -101,7 +101,7 @@ class _Inquiry:
         self._histories.replay(calls[:-1])
         return self._watch.first_write(path, calls[-1].make())
 
-    def _flow(self, path: Path, **filters: Callable[[CodeType, int], bool]) -> Flow:
+    def _flow(self, path: Path, **filters: Callable[[CodeType, Position], bool]) -> Flow:
         cells = self._histories.written[path]
         return Flow(self._watch.functions, _sources(cells[path], cells), **filters)
 

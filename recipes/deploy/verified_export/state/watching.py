@@ -20,6 +20,8 @@ from .cells import Cell, Path, Snapshot, cells_of, mark, members, read, storage_
 from .ownership import is_own_code
 
 Site = tuple[CodeType, int]
+Position = tuple[int, int]
+"""A line and a column."""
 _A_TENSOR = torch.empty(0)
 _VALUES_KEPT = 500
 
@@ -39,12 +41,12 @@ class Moment:
     """When in a call a cell was first written."""
 
     place: Place | None
-    begun: frozenset[CodeType]
-    stack: dict[CodeType, int]
+    reached: dict[CodeType, Position]
+    """How far each function that had begun had got by then."""
 
-    def is_past(self, code: CodeType, line: int) -> bool:
-        """Whether the cell has been written by the time that this line runs."""
-        return line > self.stack[code] if code in self.stack else code not in self.begun
+    def is_past(self, code: CodeType, position: Position) -> bool:
+        """Whether the cell has been written by the time that this part of `code` runs."""
+        return position >= self.reached.get(code, (0, 0))
 
 
 class _CopyOnWrite(TorchDispatchMode):
@@ -155,7 +157,7 @@ class Watch:
                 return ids, (key := storage_of(last)), self._writes.writes.get(key)
             return ids, mark(last)
 
-        before, begun, moments = stamp(), set[CodeType](), list[Moment]()
+        before, furthest, moments = stamp(), dict[CodeType, int](), list[Moment]()
         latest: tuple[FrameType, int] | None = None
 
         def on_event(frame: FrameType, event: str, _: Any) -> Any:
@@ -163,8 +165,8 @@ class Watch:
             if moments or not is_own_code(frame.f_code.co_filename):
                 return None
             if latest and stamp() != before:
-                moments.append(_moment(*latest, begun))
-            begun.add(frame.f_code)
+                moments.append(_moment(*latest, furthest))
+            furthest[frame.f_code] = max(furthest.get(frame.f_code, 0), frame.f_lineno or 0)
             if event != "return":
                 latest = frame, frame.f_lineno
             else:
@@ -177,8 +179,15 @@ class Watch:
         return moments[0] if moments else None
 
 
-def _moment(frame: FrameType, line: int, begun: set[CodeType]) -> Moment:
-    stack = [*reversed(list(traceback.walk_stack(frame))[1:]), (frame, line)]
-    lines = [(one.f_code.co_filename, number) for one, number in stack]
+def _moment(frame: FrameType, line: int, furthest: dict[CodeType, int]) -> Moment:
+    callers = list(traceback.walk_stack(frame))[1:]
+    lines = [(one.f_code.co_filename, n) for one, n in [*reversed(callers), (frame, line)]]
     place = (within := current_place(frame)) and place_of_lines(within.module, lines)
-    return Moment(place, frozenset(begun), {one.f_code: number for one, number in stack})
+    reached = dict.fromkeys(furthest, (sys.maxsize, 0))
+    reached[frame.f_code] = furthest[frame.f_code] + 1, 0
+    for caller, number in callers:
+        _, end_line, _, end = list(caller.f_code.co_positions())[caller.f_lasti // 2]
+        if caller.f_code in furthest:
+            after_call = end_line or number, sys.maxsize if end is None else end
+            reached[caller.f_code] = max(after_call, (furthest[caller.f_code], 0))
+    return Moment(place, reached)
