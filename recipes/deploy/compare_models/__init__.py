@@ -17,7 +17,15 @@ from .locate import Layer, locate
 from .loops import Feeds, Loop, carry
 from .obstacles import not_finite, require_values
 from .onnx_file import OnnxFile, RunError
-from .places import Place, causes_of, current_place, in_model_code, place_of_error, place_of_lines
+from .places import (
+    Place,
+    causes_of,
+    current_place,
+    in_model_code,
+    is_users_file,
+    place_of_error,
+    place_of_lines,
+)
 from .probes import Probe, ProbeMaker, Ranges
 from .signature import DynamicAxes, Signature, Sizes, Tensors, outputs_of, sizes_of
 from .trees import Example, UnsupportedOutput, map_tensors, named_outputs, tensors_in
@@ -66,6 +74,7 @@ __all__ = [
     "file_probes",
     "find_axes",
     "in_model_code",
+    "is_users_file",
     "is_weak",
     "locate",
     "made_up_examples",

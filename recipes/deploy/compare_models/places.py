@@ -52,6 +52,11 @@ def owner_of(file: str) -> str:
     return "torch" if in_python or file.startswith(("<frozen", "<string>", "<eval")) else "user"
 
 
+def is_users_file(file: str) -> bool:
+    """Whether `file` is neither an installed library's nor Python's."""
+    return owner_of(file) == "user"
+
+
 def in_model_code(file: str) -> bool:
     """Whether `file` is the user's or a library's, and neither torch's nor Python's."""
     return owner_of(file) in ("user", "library")

@@ -17,32 +17,32 @@ import torch
 from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 
-from ..compare_models import Signature, Tensors, named_outputs, outputs_of
+from ..compare_models import Signature, Tensors, outputs_of
 
 Exporter = Literal["dynamo", "legacy"]
 OPSET = 20
 """The newest that both exporters write."""
 DuringTrace = Callable[[Sequence[Tensor]], AbstractContextManager[object]]
+Finish = Callable[[Tensors], Tensors]
 
 
 class _FlatModel(nn.Module):
     """Takes and returns flat tuples of tensors."""
 
-    strict = False
-
-    def __init__(self, model: nn.Module, signature: Signature, during_trace: DuringTrace) -> None:
+    def __init__(
+        self, model: nn.Module, signature: Signature, during_trace: DuringTrace, finish: Finish
+    ) -> None:
         super().__init__()
         self.model, self.training = model, False
-        self._signature, self._during_trace = signature, during_trace
+        self._signature, self._during_trace, self._finish = signature, during_trace, finish
         self.report_names: Callable[[list[str]], object] = lambda names: None
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if torch.compiler.is_dynamo_compiling():
-            if not self.strict:  # the exporter's own second try would run without `during_trace`
-                raise NotImplementedError("strict mode was not asked for")
-            return tuple(t for _, t in named_outputs(self._signature.call(self.model, tensors)))
+            raise NotImplementedError("the exporter's second try would skip `during_trace`")
         with self._during_trace(tensors):
             outputs = outputs_of(self._signature.call(self.model, tensors), self._signature.inputs)
+        outputs = self._finish(outputs)
         self.report_names(list(outputs))
         return tuple(outputs.values())
 
@@ -80,12 +80,7 @@ def _dynamo(
     # AUTO lets the exporter fix an axis that the model fixes. Running other sizes will tell.
     shapes = tuple(dict.fromkeys(one, torch.export.Dim.AUTO) or None for one in axes)
     dynamic = (shapes,) if any(shapes) else None
-    source: Any = flat
-    if options.pop("strict", False):
-        flat.strict = True
-        source = torch.export.export(flat, tensors, dynamic_shapes=dynamic, strict=True)
-        flat(*tensors)  # for the outputs' names
-    program = torch.onnx.export(source, tensors, dynamic_shapes=dynamic, verbose=False, **options)
+    program = torch.onnx.export(flat, tensors, dynamic_shapes=dynamic, verbose=False, **options)
     assert program is not None, "the default exporter returns its program"
     return program.model
 
@@ -139,12 +134,12 @@ def to_onnx(
     *,
     opset: int = OPSET,
     during_trace: DuringTrace = contextlib.nullcontext,
+    finish: Finish = dict,
     **options: Any,
 ) -> ir.Model:
     """Trace `model` on `inputs`, inside `during_trace(traced inputs)`. Nothing is verified.
 
-    With `strict=True`, the default exporter reads the model's bytecode instead of running it. That
-    keeps `int(size)` dynamic, and `during_trace` has no effect on the file.
+    `finish` is given the traced outputs by name, and returns those that the graph is to have.
 
     `signature` gives the names and free axes, and `options` go to `torch.onnx.export`. Raises
     ValueError unless `exporter` is "dynamo" or "legacy", and RuntimeError if it cannot write
@@ -152,7 +147,7 @@ def to_onnx(
     """
     if exporter not in ("dynamo", "legacy"):
         raise ValueError(f'exporter is "dynamo" or "legacy", not {exporter!r}')
-    flat, names = _FlatModel(model, signature, during_trace), []
+    flat, names = _FlatModel(model, signature, during_trace, finish), []
     flat.report_names = lambda found: names.append(found)
     copies = tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in inputs.values())
     options |= {"opset_version": opset, "input_names": [f"input.{name}" for name in inputs]}

@@ -1,10 +1,32 @@
 """The fix and the page for each finding, the most telling finding first."""
 
-FIXES = {
-    "export-data-dependent": (
-        "Compute both sides and choose with torch.where, or branch with torch.cond.",
-        "onnx_export",
+ADVICE = {
+    "branch": (
+        "Compute both sides and choose with torch.where, or branch with torch.cond. If you train "
+        "through torch.where, mask the unused side's input too, or its NaN gradient leaks through."
     ),
+    "loop": (
+        "Run a fixed number of steps, keep a mask of the rows that have finished, and cut the result "
+        "outside the model; or export one step and loop over it with --state."
+    ),
+    "selection": (
+        "Do the work on the selection even when it is empty, or keep every row and weigh it by the "
+        "mask."
+    ),
+    "count": (
+        "Work on all the selected elements at once, or take a fixed number of them with topk and "
+        "return a mask of the real ones."
+    ),
+    "number": (
+        "Use the number as a tensor: index stacked results with it, or compare it with "
+        "torch.arange to mask a fixed number of steps."
+    ),
+    "hidden": "Let the model take the same branch while it is exported; both sides go into the file.",
+}
+"""For each kind of decision that a file cannot hold whole."""
+
+FIXES = {
+    "export-data-dependent": (ADVICE["branch"], "verified_export"),
     "trace-constant": (
         "Stay in tensors: use torch operations in place of NumPy, .item() and .tolist().",
         "verified_export",

@@ -19,6 +19,7 @@ from ..compare_models import (
     Feeds,
     Finding,
     FreeAxes,
+    Kind,
     Loop,
     Outcome,
     Probe,
@@ -37,13 +38,15 @@ from ..compare_models import (
 )
 from ..onnx_export import Exporter, publish, staging_folder
 from ..onnx_inspect import import_runtime
-from .diagnosis.eager_runs import first_random_call, is_random, keeps_state
+from .diagnosis.advice import missing_ways, only_raises
+from .diagnosis.eager_runs import first_random_call, is_random
 from .diagnosis.explain import brief, finding, untested_branch, unverified_axis
 from .report import ProbeResult, Report
 from .search import Choice, Search
 from .sizes.conditions import Condition
 from .sizes.graph_edits import add_checks
 from .sizes.restriction import untested_assumptions
+from .state import find_state, left_as_found, state_finding
 from .tracing.attempts import Attempts
 from .tracing.unwrapping import plain_copy
 from .trials import Candidate, Trials
@@ -68,14 +71,15 @@ def _weak_reference(why: str) -> Finding:
 def _probe(trials: Trials) -> Finding | None:
     """Make the probes, and return what rules out any export of this model."""
     eager, example = trials.eager, trials.example
+    with left_as_found(eager.fresh()) as as_found:
+        trials.maker.add_values()
+        trials.maker.add_sizes()
+        # State that copies of the model share would look like randomness, so it comes first.
+        if state := find_state(eager, trials.probes, as_found):
+            return state_finding(state, eager.signature)
     if is_random(eager, example):
         cause = "The model gives other outputs on each run, even in eval mode"
         return finding("export-random", cause, first_random_call(eager, example))
-    if keeps_state(eager, example):
-        cause = "A second call gives other outputs than the first, and a file keeps no state"
-        return finding("export-stateful", cause)
-    trials.maker.add_values()
-    trials.maker.add_sizes()
     if all(probe.foreign or is_weak(eager(probe.make())) for probe in trials.probes):
         if why := not_finite(eager(inputs := example.make()), inputs, eager.weights()):
             return replace(_weak_reference(why), fix=_FIND_THE_NAN, topic="nan_hunt")
@@ -89,8 +93,10 @@ def _result(
     sizes, result = dict(probe.sizes), candidate.results.get(probe) if candidate else None
     if error := trials.maker.rejected.get(probe):
         return ProbeResult(sizes, probe.values, "dropped", f"the eager model raises {error}")
-    if result is None:
+    if candidate is None or result is None:
         return ProbeResult(sizes, probe.values, "not run")
+    if guard := candidate.stopped_by(probe):
+        return ProbeResult(sizes, probe.values, "blocked", str(guard))
     broken = [condition for condition in conditions if not condition.holds(sizes)]
     if broken and result.judgement.fault is Fault.RUNTIME:
         return ProbeResult(sizes, probe.values, "blocked", str(broken[0]))
@@ -116,13 +122,18 @@ def _conclude(choice: Choice, attempts: Attempts, loop: Loop | None, path: Path)
         first = [c for c in attempts.candidates if c.traced_at is trials.example]
         return _report(trials, choice.findings, first[-1] if first else None)
 
-    untested = untested_assumptions(trials, attempts.conditions.values())
+    untested = untested_assumptions(trials, candidate, attempts.conditions.values())
+    # Where the model raises an error, a file that does so too has lost nothing.
+    checks = [condition for condition in untested if only_raises(condition.place)]
+    untested = [condition for condition in untested if condition not in checks]
     unvaried = [axis for axis in sizes if axis not in trials.varied_axes()]
-    findings = [*choice.findings, *map(untested_branch, untested)]
+    missing = missing_ways(candidate.guards)
+    findings = [*missing, *choice.findings, *map(untested_branch, untested)]
     findings += [unverified_axis(axis, trials) for axis in unvaried]
     conditions = [*choice.conditions, *untested]
     conditions += [Condition(f"{axis} == {sizes[axis]}") for axis in unvaried]
-    is_restricted = bool(conditions)
+    is_restricted = bool(conditions or missing)
+    conditions += [condition for condition in checks if condition.is_own]
     for axis, (low, high) in trials.maker.ranges.items():
         conditions += [Condition(f"{axis} <= {low - 1}", truth=False)] * (low > 1)
         conditions.append(Condition(f"{axis} <= {high}"))
@@ -144,6 +155,9 @@ def _conclude(choice: Choice, attempts: Attempts, loop: Loop | None, path: Path)
         probe, note = looped.failures[0].probe, brief(looped.failures[0].judgement.note)
         cause = f"Single calls match, but in {probe}, counting the outputs of all calls, {note}"
         return replace(report, findings=[finding("export-loop", cause), *findings])
+    usual = [p for p in candidate.results if p.kind in (None, Kind.LIKE)]
+    if sum(bool(candidate.stopped_by(probe)) for probe in usual) > len(usual) / 2 - 0.5:
+        return report  # a file that refuses most inputs like the example is of no use
     matched = [one for one in candidate.results.values() if one.outcome is Outcome.MATCHED]
     if Verification(tuple(matched)).proves_nothing:
         return replace(report, findings=[_weak_reference("ties or rounding decide the outputs")])
@@ -152,7 +166,8 @@ def _conclude(choice: Choice, attempts: Attempts, loop: Loop | None, path: Path)
         verdict="restricted" if is_restricted else "verified",
         files=publish(candidate.files, path),
         repairs=candidate.repairs,
-        conditions=[str(condition) for condition in conditions],
+        conditions=list(dict.fromkeys(map(str, [*candidate.guards, *conditions]))),
+        notes=candidate.notes + report.notes,
     )
 
 

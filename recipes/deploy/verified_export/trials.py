@@ -6,9 +6,10 @@ from pathlib import Path
 
 from ..compare_models import (
     Eager,
+    Fault,
+    Judgement,
     OnnxFile,
     Outcome,
-    Place,
     Probe,
     ProbeMaker,
     Ranges,
@@ -16,6 +17,7 @@ from ..compare_models import (
     Tensors,
     verify,
 )
+from .decisions.records import Guard
 from .sizes.conditions import Condition
 
 OPEN_FILE_BYTES = 60_000_000
@@ -29,13 +31,22 @@ class Candidate:
     exporter: str
     traced_at: Probe
     repairs: list[str] = field(default_factory=list)
-    frozen_values: Sequence[Place] = ()
-    """Where the trace turned an input's values into Python ones."""
-    value_branches: Sequence[Place] = ()
-    """Those of them where Python then decided by the value."""
+    notes: list[str] = field(default_factory=list)
     assumed: Sequence[Condition] = ()
     """What the trace took for granted about sizes."""
+    binding: Sequence[Condition] = ()
+    """Those of them without which the file is wrong, whatever a probe shows."""
+    guards: Sequence[Guard] = ()
+    """The decisions on values that the file tests."""
+    along: Callable[[Probe], OnnxFile] | None = None
+    """If the file has several paths: gives the one that a probe takes, as a file of its own."""
     results: dict[Probe, Result] = field(default_factory=dict)
+
+    def stopped_by(self, probe: Probe) -> Guard | None:
+        """The guard at which the file refused `probe`, as it lacks that way."""
+        judgement = self.results[probe].judgement
+        message = judgement.note if judgement.fault is Fault.RUNTIME else ""
+        return next((one for one in self.guards if one.why and str(one) in message), None)
 
 
 class Trials:
@@ -76,7 +87,13 @@ class Trials:
             (candidate.results[probe],) = verify(
                 self.eager, self.file_of(candidate), [probe]
             ).results
-        return candidate.results[probe].outcome is Outcome.FAILED
+        result = candidate.results[probe]
+        if result.outcome is Outcome.MATCHED and not all(
+            c.holds(probe.sizes) for c in candidate.binding
+        ):
+            judgement = Judgement((), Fault.VALUES, "the model takes other steps than the trace")
+            result = candidate.results[probe] = Result(probe, Outcome.FAILED, judgement)
+        return result.outcome is Outcome.FAILED and not candidate.stopped_by(probe)
 
     def failures(self, candidate: Candidate) -> list[Probe]:
         return [probe for probe in self.probes if self.fails(candidate, probe)]

@@ -2,14 +2,15 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...compare_models import Close, Eager, Place, Probe, Tensors, current_place, in_model_code
+from ...compare_models import Eager, Place, Probe, current_place, in_model_code, is_users_file
+from ..state.histories import differ
 
 Line = tuple[str, int]
 
@@ -25,14 +26,9 @@ class _FirstRandomCall(TorchFunctionMode):
         return result
 
 
-def _differ(first: Tensors, second: Tensors) -> bool:
-    """Beyond what one library does from run to run, as memory is aligned this way or that."""
-    return bool(Close(1e-5)(first, second, ()).fault)
-
-
 def is_random(eager: Eager, example: Probe) -> bool:
     inputs = example.make()
-    return any(_differ(eager(inputs), eager.run(inputs)) for _ in range(2))
+    return any(differ(eager(inputs), eager.run(inputs)) for _ in range(2))
 
 
 def first_random_call(eager: Eager, example: Probe) -> Place | None:
@@ -40,9 +36,14 @@ def first_random_call(eager: Eager, example: Probe) -> Place | None:
     return watcher.place
 
 
-def keeps_state(eager: Eager, example: Probe) -> bool:
-    model = eager.fresh()
-    return _differ(*(eager.run(example.make(), model=model) for _ in range(2)))
+@contextlib.contextmanager
+def _tracing(on_event: Callable[[FrameType, str, Any], Any]) -> Iterator[None]:
+    previous = sys.gettrace()
+    sys.settrace(on_event)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
 
 
 def _lines_run(eager: Eager, probe: Probe, stop_at: int = -1) -> tuple[list[Line], Place | None]:
@@ -59,16 +60,7 @@ def _lines_run(eager: Eager, probe: Probe, stop_at: int = -1) -> tuple[list[Line
             lines.append((frame.f_code.co_filename, frame.f_lineno))
         return on_event
 
-    @contextlib.contextmanager
-    def recording() -> Iterator[None]:
-        previous = sys.gettrace()
-        sys.settrace(on_event)
-        try:
-            yield
-        finally:
-            sys.settrace(previous)
-
-    eager.run(probe.make(), recording())
+    eager.run(probe.make(), _tracing(on_event))
     return lines, places[-1]
 
 
@@ -80,14 +72,17 @@ def first_other_turn(eager: Eager, traced: Probe, other: Probe) -> Place | None:
     return _lines_run(eager, traced, parting - 1)[1] if parting else None
 
 
-def is_taken_both_ways(eager: Eager, probes: Iterable[Probe], place: Place) -> bool:
-    """Whether the probes lead from the line at `place` to different next lines."""
-    branch, turns = place.library_line or place.line, set()
-    for probe in probes:
-        lines = _lines_run(eager, probe)[0]
-        turns.add(
-            frozenset(b for a, b in zip(lines, [*lines[1:], None], strict=True) if a == branch)
-        )
-        if len(turns - {frozenset()}) > 1:
-            return True
-    return False
+def instructions_run(eager: Eager, probe: Probe) -> set[tuple[CodeType, int]]:
+    """The bytecode of the user's own that runs on `probe`. One line may hold both sides of a branch."""
+    run: set[tuple[CodeType, int]] = set()
+
+    def on_event(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "call":
+            frame.f_trace_opcodes = True
+            return on_event if is_users_file(frame.f_code.co_filename) else None
+        if event == "opcode":
+            run.add((frame.f_code, frame.f_lasti))
+        return on_event
+
+    eager.run(probe.make(), _tracing(on_event))
+    return run

@@ -7,8 +7,10 @@ import torch
 from ...compare_models import Fault, Finding, Place, Probe, RunError, locate
 from ..fixes import FIXES
 from ..sizes.conditions import Condition
-from ..tracing.attempts import ExportFailure
+from ..tracing.attempts import UNEXPORTED
+from ..tracing.tracer import FROZEN, ExportFailure
 from ..trials import Candidate, Trials
+from .advice import undecided, unexported
 from .eager_runs import first_other_turn
 
 
@@ -29,11 +31,6 @@ def brief(message: str) -> str:
     return (first if len(first) < 240 else f"{first[:240]}…").rstrip(". ")
 
 
-def value_branch(place: Place | None) -> Finding:
-    cause = "Python decides here by a tensor's values, and a file would keep the example's choice"
-    return finding("export-data-dependent", cause, place)
-
-
 def _frozen_value(place: Place | None) -> Finding:
     cause = "A tensor becomes a Python or NumPy value here, and a file would keep the example's"
     return finding("trace-constant", cause, place)
@@ -44,9 +41,13 @@ def explain_failure(failure: ExportFailure, trials: Trials) -> Finding:
     if failure.kind == "TimeoutError":
         return finding("export-timeout", f"{exporter} was {failure.message}", failure.place)
     if "DataDependent" in failure.kind:
-        return value_branch(failure.place)
+        return undecided(failure.place)
+    if failure.kind == UNEXPORTED:
+        return unexported(failure.place)
     # torch raises a plain RuntimeError for this, so only its words can tell.
-    if re.search(r"\.numpy\(\) is not supported|data pointer of Tensor", failure.message):
+    if failure.kind == FROZEN or re.search(
+        r"\.numpy\(\) is not supported|data pointer of Tensor", failure.message
+    ):
         return _frozen_value(failure.place)
     if failure.kind in ("DispatchError", "UnsupportedOperatorError"):
         operator = re.search(r"(?<=op=')\w+\.(\w+)|\w+::(\w+)", failure.message)
@@ -61,7 +62,8 @@ def explain_failure(failure: ExportFailure, trials: Trials) -> Finding:
 
 def _first_lost_step(candidate: Candidate, trials: Trials, probe: Probe) -> Place | None:
     inputs = probe.make()
-    _, layer = locate(trials.eager.steps(inputs), trials.file_of(candidate).steps(inputs))
+    file = candidate.along(probe) if candidate.along else trials.file_of(candidate)
+    _, layer = locate(trials.eager.steps(inputs), file.steps(inputs))
     return layer.place if layer else None
 
 
@@ -92,18 +94,16 @@ def explain_mismatch(candidate: Candidate, trials: Trials) -> Finding:
         return refusal
     evidence = f"At {probe}, {brief(judgement.note)}"
     turn = first_other_turn(trials.eager, traced, probe) if probe is not traced else None
-    if by_values and turn:
-        return value_branch(turn)
-    if by_values and probe is not traced and candidate.frozen_values:
-        return _frozen_value(candidate.frozen_values[0])
+    if by_values and turn and not candidate.along:
+        return unexported(turn)
     if by_values:
         return finding("export-mismatch", evidence, _first_lost_step(candidate, trials, probe))
     broken = [c for c in candidate.assumed if c.place and not c.holds(probe.sizes)]
     # Not every branch matters: blame the one whose other side is least often right.
     right = trials.passes(candidate)
     worst = min(broken, key=lambda c: sum(not c.holds(p.sizes) for p in right), default=None)
-    place = worst.place if worst else turn
-    is_branch = turn or not any(c.pinned and c.place == place for c in broken)
+    place = worst.place if worst else None if candidate.along else turn
+    is_branch = not (worst and worst.is_pin) or (turn and not candidate.along)
     if place and is_branch and not re.search(r"\b(for|while)\b", place.code()):
         cause = f"The file keeps the example's path. {evidence}"
         return finding("export-shape-branch", cause, place)

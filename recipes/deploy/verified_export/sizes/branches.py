@@ -1,13 +1,14 @@
 """Repair a frozen branch: trace its other sides too, and join the exports under an If."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...compare_models import Probe
 from ...onnx_export import Exporter
 from ..tracing.attempts import Attempts
 from ..trials import Candidate
+from .binding import unless_implied
 from .boundaries import add_random
 from .conditions import Condition
 from .graph_edits import Fork, files_in, join
@@ -46,9 +47,18 @@ def _questions(tree: Fork | Path) -> list[str]:
     return [tree.condition.source, *_questions(tree.then), *_questions(tree.otherwise)]
 
 
+def _routes(tree: Fork | Path, *so_far: Condition) -> Iterator[tuple[Sequence[Condition], Path]]:
+    """Each file, with the conditions that lead to it."""
+    if isinstance(tree, Path):
+        yield so_far, tree
+    else:
+        yield from _routes(tree.then, *so_far, tree.condition)
+        yield from _routes(tree.otherwise, *so_far, tree.condition.opposite())
+
+
 class Branching:
-    def __init__(self, attempts: Attempts, is_trusted: Callable[[Candidate], bool]) -> None:
-        self._attempts, self._trials, self._is_trusted = attempts, attempts.trials, is_trusted
+    def __init__(self, attempts: Attempts) -> None:
+        self._attempts, self._trials = attempts, attempts.trials
         self._traced: list[Probe] = []
         self._stop = time.thread_time() + 2 * attempts.time_limit
 
@@ -58,7 +68,7 @@ class Branching:
     def _parts(self) -> list[Candidate]:
         """The exports that can serve a class, the best first."""
         singles = [c for c in self._attempts.candidates if c.exporter != "both"]
-        sound = [c for c in singles if self._is_sound(c) and self._is_trusted(c)]
+        sound = [c for c in singles if self._is_sound(c)]
         return sorted(sound, key=lambda c: len(self._trials.failures(c)))
 
     def _tests(self) -> list[Condition]:
@@ -104,8 +114,6 @@ class Branching:
             for candidate in (
                 c for e in self._exporters() for c in self._attempts.export(e, probe)
             ):
-                if not self._is_trusted(candidate):
-                    continue
                 if self._trials.is_flawless(candidate):
                     return candidate
                 others = [p for p in self._trials.passes(candidate) if p.sizes != probe.sizes]
@@ -125,7 +133,18 @@ class Branching:
         questions = ", ".join(dict.fromkeys(_questions(tree)))
         repairs.append(f"joined {len(used)} exports under an If on {questions}")
         files = self._attempts.store(join(tree, self._trials.signature))
-        return Candidate(files, "both", self._trials.example, repairs=list(dict.fromkeys(repairs)))
+        bound = ((route, c) for route, file in _routes(tree) for c in parts[file].binding)
+        example = self._trials.example
+        return Candidate(
+            files,
+            "both",
+            example,
+            repairs=list(dict.fromkeys(repairs)),
+            notes=list(dict.fromkeys(note for part in used for note in part.notes)),
+            assumed=[one.as_at(example.sizes) for one in self._attempts.conditions.values()],
+            binding=[*filter(None, (unless_implied(self._trials, *one) for one in bound))],
+            guards=[guard for part in used for guard in part.guards],
+        )
 
     def repair(self) -> Candidate | None:
         """A flawless candidate, if there is one. A partial join is left among the attempts."""
@@ -139,6 +158,8 @@ class Branching:
                 return None
             # It was chosen to fit the probes so far, so only new ones can test it.
             add_random(self._trials.maker, _FRESH_PROBES)
+            for condition in candidate.binding:
+                add_random(self._trials.maker, 1, [condition.opposite()])
             if self._trials.is_flawless(candidate):
                 return candidate
         return None

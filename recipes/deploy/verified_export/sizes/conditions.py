@@ -5,7 +5,8 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +28,18 @@ _NUMPY: dict[str, Any] = {
 _ALIASES = {
     "Mult": "Mul", "PythonMod": "Mod", "IntTrueDiv": "Div", "FloatTrueDiv": "Div", "BitAnd": "And",
     "BitOr": "Or", "Invert": "Not", "Eq": "Equal", "Ne": "NotEq", "Lt": "Less", "floor": "Floor",
-    "FloorToInt": "Floor", "TruncToInt": "Floor", "CeilToInt": "ceiling", "CleanDiv": "FloorDiv",
+    "FloorToInt": "Floor", "TruncToInt": "Trunc", "CeilToInt": "ceiling", "CleanDiv": "FloorDiv",
 }  # fmt: skip
 _DERIVED: dict[str, Callable[..., Any]] = {
     "FloorDiv": lambda f, a, b: f("Floor", f("Div", a, b)),
     "Mod": lambda f, a, b: f("Sub", a, f("Mul", b, f("Floor", f("Div", a, b)))),
     "USub": lambda f, a: f("Sub", f("Constant", 0), a),
     "ceiling": lambda f, a: _DERIVED["USub"](f, f("Floor", _DERIVED["USub"](f, a))),
+    "Trunc": lambda f, a: f(
+        "Add",
+        f("Max", f("Floor", a), zero := f("Constant", 0)),
+        f("Min", _DERIVED["ceiling"](f, a), zero),
+    ),
     "ToFloat": lambda f, a: a,
     "NotEq": lambda f, a, b: f("Not", f("Equal", a, b)),
     "Gt": lambda f, a, b: f("Less", b, a),
@@ -88,6 +94,18 @@ def _interpret(node: ast.expr, axes: Mapping[str, Any], apply: Apply) -> Any:
     return functools.reduce(lambda a, b: apply(name, a, b), values)
 
 
+class Question(NamedTuple):
+    """What a trace assumed about sizes, as Python or SymPy text over the axes' names."""
+
+    text: str
+    place: Place | None = None
+    """Set if the model's code asked, and not torch."""
+    is_own: bool = False
+    """The user's code asked, and not a library."""
+    is_pin: bool = False
+    """Python learnt a size itself, and may have done anything with it."""
+
+
 @dataclass(frozen=True)
 class Condition:
     source: str
@@ -95,7 +113,9 @@ class Condition:
     truth: bool = True
     """The value that the expression must have."""
     place: Place | None = field(default=None, compare=False)
-    """Set if the model's own code asked this question."""
+    is_own: bool = field(default=False, compare=False)
+    is_pin: bool = field(default=False, compare=False)
+    """These three are as in the `Question`."""
 
     def build(self, axes: Mapping[str, Any], apply: Apply) -> Any:
         value = _interpret(_parse(self.source), axes, apply)
@@ -107,9 +127,12 @@ class Condition:
         with np.errstate(all="ignore"):
             return self.build(axes, lambda name, *operands: _NUMPY[name](*operands))
 
+    def opposite(self) -> "Condition":
+        return replace(self, truth=not self.truth)
+
     def as_at(self, sizes: Sizes) -> "Condition":
         """This condition or its opposite, whichever `sizes` meet."""
-        return self if self.holds(sizes) else replace(self, truth=not self.truth)
+        return self if self.holds(sizes) else self.opposite()
 
     @property
     def pinned(self) -> tuple[str, int] | None:
@@ -120,6 +143,11 @@ class Condition:
     def axes_among(self, sizes: Sizes) -> list[str]:
         used = {node.id for node in ast.walk(_parse(self.source)) if isinstance(node, ast.Name)}
         return [name for name in sizes if name in used]
+
+    def with_its_line(self) -> str:
+        """Without the line's folder, which a file must not hold."""
+        line = self.place and self.place.line
+        return f"{self} ({Path(line[0]).name}:{line[1]})" if line else str(self)
 
     def __str__(self) -> str:
         for form, plain, opposite in _WORDS:
@@ -151,10 +179,10 @@ def _simplest(condition: Condition, axis: str) -> Condition | None:
     return condition
 
 
-def parse_condition(text: str, sizes: Sizes, place: Place | None) -> Condition | None:
+def parse_condition(question: Question, sizes: Sizes) -> Condition | None:
     """The condition as `sizes` meet it; None if it is always true or cannot be evaluated."""
-    text = re.sub(r"^(?:Eq|Ne)\((\w+), (\w+)\)$", r"\1 == \2", text)
-    condition = Condition(text, True, place)
+    text = re.sub(r"^(?:Eq|Ne)\((\w+), (\w+)\)$", r"\1 == \2", question.text)
+    condition = Condition(text, True, *question[1:])
     try:
         if np.asarray(condition.holds(sizes)).dtype != bool:
             return None

@@ -14,27 +14,49 @@ from ...compare_models import Probe, Signature
 from .conditions import Condition
 
 
-class _Nodes:
-    """Appends nodes that compute from the inputs' sizes. Doubles hold any size exactly."""
+class Nodes:
+    """Appends nodes to a graph."""
 
-    def __init__(self, graph: ir.Graph, signature: Signature) -> None:
-        self._graph, self.axes = graph, dict[str, ir.Value]()
-        for value, axes in zip(graph.inputs, signature.axes.values(), strict=True):
-            for axis, name in axes.items():
-                size = self.add("Shape", value, start=axis, end=axis + 1)
-                self.axes.setdefault(name, self.add("Cast", size, to=ir.DataType.DOUBLE))
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
 
     def add(self, operation: str, *inputs: Any, name: str | None = None, **more: Any) -> ir.Value:
-        if operation == "Constant":
+        if operation == "Constant" and inputs:
             more, inputs = {"value": ir.tensor(np.array(inputs, more.get("dtype", float)))}, ()
         return ir.node(operation, inputs, more, name=name, graph=self._graph).outputs[0]
 
+    def check(self, met: ir.Value, name: str) -> ir.Value:
+        """A zero, from a node called `name` that fails unless `met` is true."""
+        # ONNX has no assert. One element can be reshaped to [1], and not to [2].
+        zero, two = (self.add("Constant", value, dtype=np.int64) for value in (0, 2))
+        shape = self.add("Sub", two, self.add("Cast", met, to=ir.DataType.INT64))
+        return self.add("Reshape", zero, shape, name=name)
+
+    def after(self, checks: Sequence[ir.Value], value: ir.Value) -> ir.Value:
+        """`value` as it is, but only once `checks` have run, so that no optimiser drops them."""
+        shape = self.add("Shape", value)
+        for zero in checks:
+            shape = self.add("Add", shape, zero)
+        return self.add("Reshape", value, shape)
+
+
+class _SizeNodes(Nodes):
+    """Computes from the inputs' sizes. Doubles hold any size exactly."""
+
+    def __init__(self, graph: ir.Graph, signature: Signature) -> None:
+        super().__init__(graph)
+        self._axes: dict[str, ir.Value] = {}
+        for value, axes in zip(graph.inputs, signature.axes.values(), strict=True):
+            for axis, name in axes.items():
+                size = self.add("Shape", value, start=axis, end=axis + 1)
+                self._axes.setdefault(name, self.add("Cast", size, to=ir.DataType.DOUBLE))
+
     def test(self, condition: Condition) -> ir.Value:
-        value: ir.Value = condition.build(self.axes, self.add)
+        value: ir.Value = condition.build(self._axes, self.add)
         return value
 
 
-def _tidy(model: ir.Model) -> None:
+def tidy(model: ir.Model) -> None:
     unused, order = passes.RemoveUnusedNodesPass(), passes.TopologicalSortPass()
     ir.passes.Sequential(order, unused, passes.NameFixPass())(model)
 
@@ -42,20 +64,15 @@ def _tidy(model: ir.Model) -> None:
 def add_checks(model: ir.Model, signature: Signature, conditions: Sequence[Condition]) -> None:
     """Make the model fail, in a node named for the condition, unless all of them hold."""
     readers = {value: list(value.uses()) for value in model.graph.inputs}
-    nodes = _Nodes(model.graph, signature)
-    total, two = (nodes.add("Constant", value, dtype=np.int64) for value in (0, 2))
-    for condition in conditions:
-        # ONNX has no assert. One element can be reshaped to [1], and not to [2].
-        met = nodes.add("Cast", nodes.test(condition), to=ir.DataType.INT64)
-        total = nodes.add("Reshape", total, nodes.add("Sub", two, met), name=str(condition))
-    # The checks' result, a zero, joins each dynamic input, so that they run before the model does.
+    nodes = _SizeNodes(model.graph, signature)
+    checks = [nodes.check(nodes.test(one), one.with_its_line()) for one in conditions]
+    # Each dynamic input waits for the checks, so that they run before the model does.
     for value, axes in zip(model.graph.inputs, signature.axes.values(), strict=True):
         if axes:
-            shape = nodes.add("Add", nodes.add("Shape", value), total)
-            checked = nodes.add("Reshape", value, shape)
+            checked = nodes.after(checks, value)
             for node, position in readers[value]:
                 node.replace_input_with(position, checked)
-    _tidy(model)
+    tidy(model)
 
 
 @dataclass(frozen=True)
@@ -74,7 +91,7 @@ def join(tree: Fork, signature: Signature) -> ir.Model:
     first = ir.load(files_in(tree)[0], format="protobuf")
     inputs = [ir.val(value.name, value.dtype, value.shape) for value in first.graph.inputs]
     model = ir.Model(ir.Graph(inputs, [], nodes=[], name="joined"), ir_version=first.ir_version)
-    nodes, numbers = _Nodes(model.graph, signature), itertools.count()
+    nodes, numbers = _SizeNodes(model.graph, signature), itertools.count()
 
     def leaf(file: Path, prefix: str) -> ir.Graph:
         part = ir.load(file, format="protobuf")
@@ -105,7 +122,7 @@ def join(tree: Fork, signature: Signature) -> ir.Model:
     add_fork(tree, model.graph, "")
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     passes.DeduplicateHashedInitializersPass()(model)
-    _tidy(model)
+    tidy(model)
     return model
 
 

@@ -1,125 +1,58 @@
-"""Find the condition on sizes under which a file is right."""
+"""The conditions on sizes under which a file is right. Each is one that a trace recorded."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from ...compare_models import Probe, ProbeMaker, Sizes
+from ...compare_models import Probe
 from ..trials import Candidate, Trials
 from .boundaries import add_boundary, add_random, nearest_violations
-from .conditions import ALL_SIZES, Condition
+from .conditions import Condition
 
-_ROUNDS, _FRESH_PROBES = 16, 8
-_STRIDES = (2, 3, 4, 5, 6, 7, 8, 12, 14, 16, 28, 32, 64, 128)
-
-
-def _templates(example: Sizes, right: list[Probe]) -> Iterable[Condition]:
-    """Conditions that the example meets, roughly from the most generous to the least."""
-    for axis in example:
-        sizes = [probe.sizes[axis] for probe in right] + [example[axis]]
-        yield Condition(f"{axis} <= {min(sizes) - 1}", truth=False)
-        yield Condition(f"{axis} <= {max(sizes)}")
-    for stride, (axis, size) in itertools.product(_STRIDES, example.items()):
-        yield Condition(f"{axis} % {stride} == {size % stride}")
-    for first, second in itertools.combinations(example, 2):
-        if example[first] == example[second]:
-            yield Condition(f"{first} == {second}")
-    for axis, size in example.items():
-        yield Condition(f"{axis} == {size}")
+_ROUNDS, _FRESH_PROBES = 8, 12
 
 
-def _fit(pool: list[Condition], right: list[Probe], wrong: list[Probe]) -> list[Condition] | None:
-    """A few conditions that together shut out every wrong probe and keep most right ones."""
-    shut = {c: {p for p in right + wrong if not c.holds(p.sizes)} for c in pool}
-
-    def outside(conditions: Iterable[Condition]) -> set[Probe]:
-        return set().union(*(shut[condition] for condition in conditions))
-
-    chosen: list[Condition] = []
-    while remaining := set(wrong) - outside(chosen):
-        admitted = set(right) - outside(chosen)
-        worth = {c: len(shut[c] & remaining) / (1 + 8 * len(shut[c] & admitted)) for c in pool}
-        best = max(pool, key=worth.__getitem__, default=None)
-        if best is None or not worth[best]:
-            return None
-        chosen.append(best)
-    # Greed picks narrow conditions early. Drop each, or widen it, where the rest allow that.
-    for condition in list(chosen):
-        rest = [one for one in chosen if one != condition]
-        options = [rest, *([*rest, other] for other in pool)]
-        chosen = min(
-            (o for o in options if set(wrong) <= outside(o)), key=lambda o: len(outside(o))
-        )
-    return chosen
+def _admitted(probes: Iterable[Probe], conditions: Sequence[Condition]) -> list[Probe]:
+    return [probe for probe in probes if all(one.holds(probe.sizes) for one in conditions)]
 
 
-def _halfway_to_failures(maker: ProbeMaker, right: list[Probe], wrong: list[Probe]) -> None:
-    """Bisect between the last right size of an axis and the first wrong one beyond it."""
-    for axis, size in maker.example.sizes.items():
-        good = [probe.sizes[axis] for probe in right] + [size]
-        above = [p.sizes[axis] for p in wrong if p.sizes[axis] > max(good)]
-        below = [p.sizes[axis] for p in wrong if p.sizes[axis] < min(good)]
-        if above:
-            maker.add_thrifty({axis: (max(good) + min(above) + 1) // 2})
-        if below:
-            maker.add_thrifty({axis: (min(good) + max(below)) // 2})
+def _needed(candidate: Candidate, trials: Trials) -> list[Condition]:
+    """What the trace assumed, but for what the probes show to be without effect."""
+    example, wrong = trials.example.sizes, trials.failures(candidate)
+    assumed = dict.fromkeys([*candidate.binding, *candidate.assumed])
+    kept = [c for c in assumed if c.holds(example) and len(_admitted(wrong, [c])) < len(wrong)]
+    # A fault that no assumption explains may come back at any size, so its axes are fixed.
+    groups = (g for n in range(len(example) + 1) for g in itertools.combinations(example, n))
+    choices = ([Condition(f"{axis} == {example[axis]}") for axis in group] for group in groups)
+    pins = next(one for one in choices if not _admitted(wrong, [*kept, *one]))
+    fixed = {axis for pin in pins for axis in pin.axes_among(example)}
+    kept = [one for one in kept if not set(one.axes_among(example)) <= fixed]
+    for condition in sorted(kept, key=lambda one: len(_admitted(trials.probes, [one]))):
+        rest = [one for one in kept if one != condition]
+        if condition not in candidate.binding and not _admitted(wrong, [*rest, *pins]):
+            kept = rest
+    return pins + kept
 
 
-def _next_admitted(maker: ProbeMaker, guess: list[Condition]) -> None:
-    """The admitted sizes nearest to the example's. Random sizes would miss a sparse pattern."""
-    example = maker.example.sizes
-    for axis, size in example.items():
-        admitted = np.ones(len(ALL_SIZES), bool)
-        for condition in guess:
-            admitted &= condition.holds({**example, axis: ALL_SIZES})
-        sizes = ALL_SIZES[admitted]
-        for other in [*sizes[sizes < size][-3:], *sizes[sizes > size][:3]]:
-            maker.add_thrifty({axis: int(other)})
-
-
-def find_restriction(
-    candidate: Candidate, trials: Trials, recorded: Iterable[Condition]
-) -> list[Condition] | None:
-    """Guess from the probes so far, and challenge the guess with new ones until it holds."""
-    maker, example = trials.maker, trials.example.sizes
-    for axis, size in example.items():
-        twins = [other for other in example if example[other] == size]
-        for group, step in itertools.product(([axis], twins), (1, 2, 4, 8, 16, 32, size)):
-            maker.add_thrifty(dict.fromkeys(group, size + step))
-    known = sorted((c.as_at(example) for c in recorded), key=lambda c: not c.place)
-    guess = None
+def find_restriction(candidate: Candidate, trials: Trials) -> list[Condition] | None:
+    """The conditions, once new probes inside them find no fault."""
     for _ in range(_ROUNDS):
-        right, wrong = trials.passes(candidate), trials.failures(candidate)
-        # An axis that was right at one size only gets no pattern made up for it.
-        pins = [
-            Condition(f"{axis} == {size}")
-            for axis, size in example.items()
-            if axis in trials.varied_axes() and all(probe.sizes[axis] == size for probe in right)
-        ]
-        unexplained = [probe for probe in wrong if all(pin.holds(probe.sizes) for pin in pins)]
-        pool = [*known, *_templates(example, right)]
-        rest = _fit(list(dict.fromkeys(pool)), right, unexplained)
-        if rest is None:
+        if trials.failure_by_values(candidate, trials.example):
             return None
-        previous, guess = guess, pins + rest
-        if previous is not None and set(guess) == set(previous):
-            return guess
-        _next_admitted(maker, guess)
-        _halfway_to_failures(maker, right, wrong)
-        for condition in guess:
-            add_boundary(maker, condition, example)
-        add_random(maker, _FRESH_PROBES, guess)
+        conditions = _needed(candidate, trials)
+        for condition in conditions:
+            add_boundary(trials.maker, condition, trials.example.sizes)
+        add_random(trials.maker, _FRESH_PROBES, conditions)
+        if not _admitted(trials.failures(candidate), conditions):
+            return conditions
     return None
 
 
-def untested_assumptions(trials: Trials, recorded: Iterable[Condition]) -> list[Condition]:
-    """The model's own branches whose other side was too large to probe."""
+def untested_assumptions(
+    trials: Trials, candidate: Candidate, recorded: Iterable[Condition]
+) -> list[Condition]:
+    """The model's own branches whose other side no probe could try."""
     tried, example = trials.maker.probes, trials.example.sizes
     asked = [condition.as_at(example) for condition in recorded if condition.place]
-    return [
-        condition
-        for condition in asked
-        if all(condition.holds(probe.sizes) for probe in tried)
-        and nearest_violations(trials.maker, condition, example)
-    ]
+    asked = [one for one in asked if nearest_violations(trials.maker, one, example)]
+    asked += [one for one in candidate.binding if candidate.exporter == "both"]
+    return [condition for condition in asked if len(_admitted(tried, [condition])) == len(tried)]

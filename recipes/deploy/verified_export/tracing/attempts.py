@@ -1,59 +1,50 @@
-"""One trace by one exporter, turned into candidate files."""
+"""The traces of one exporter, turned into candidate files."""
 
 # Needs from pip: onnxscript
-import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+import pathlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 import onnxscript
-from torch import Tensor
 
-from ...compare_models import Place, Probe, causes_of, place_of_error
-from ...onnx_export import NO_ROOM, Exporter, quietly, save, to_onnx
-from ..repairs import Repairs
+from ...compare_models import OnnxFile, Probe
+from ...onnx_export import Exporter, quietly, save
+from ..decisions.deciding import Setting
+from ..decisions.evidence import holds_when_forced, idle_skips, unexported_decision
+from ..decisions.joining import join_paths, share_weights, straight
+from ..decisions.paths import Exploration, Path, Turn, paths_in
+from ..decisions.records import Ending, Script
+from ..decisions.rehearsals import Rehearsals
+from ..sizes.binding import binding_conditions
 from ..sizes.boundaries import add_boundary
-from ..sizes.conditions import Condition, parse_condition
+from ..sizes.conditions import Condition, Question, parse_condition
 from ..sizes.graph_edits import declare_output_shapes, share_tied_weights
 from ..trials import Candidate, Trials
 from .deadline import deadline
-from .legacy_watch import LegacyWatch, is_branch
-from .torch_internals import place_of_failed_node, recording_shape_conditions
+from .tracer import ExportFailure, Tracer
 
-MAX_CONDITIONS = 24
-"""Per trace, of the model's own and again of those from inside torch."""
-
-
-@dataclass(frozen=True)
-class ExportFailure:
-    exporter: str
-    kind: str
-    """The name of the exception's type."""
-    message: str
-    place: Place | None
-
-
-def _failure(exporter: str, error: Exception) -> ExportFailure:
-    root = error if isinstance(error, TimeoutError) else causes_of(error)[-1]
-    place = place_of_error(error) or place_of_failed_node(error)
-    return ExportFailure(exporter, type(root).__name__, str(root), place)
+MOST_INNER_CONDITIONS = 24
+"""Per trace, of those from inside torch. All that the model's code asks for are kept."""
+UNEXPORTED = "UnexportedDecision"
 
 
 class Attempts:
-    def __init__(self, trials: Trials, folder: Path, name: str, time_limit: float) -> None:
+    def __init__(self, trials: Trials, folder: pathlib.Path, name: str, time_limit: float) -> None:
         self.trials, self.time_limit = trials, time_limit
         self.keep_nan = not all(map(math.isfinite, trials.eager.usage.constants))
         self.candidates: list[Candidate] = []
         self.failures: list[ExportFailure] = []
         self.conditions: dict[str, Condition] = {}
         """What any trace assumed, by source."""
+        self.eager = Rehearsals(trials, Setting(), as_legacy=False)
         self._paths = (folder / str(number) / name for number in itertools.count())
 
-    def store(self, model: ir.Model) -> list[Path]:
+    def store(self, model: ir.Model) -> list[pathlib.Path]:
         declare_output_shapes(model, self.trials.maker.output_shapes)
         share_tied_weights(model)
         self.trials.close()  # a session holds a copy of the weights, and so does saving
@@ -61,12 +52,15 @@ class Attempts:
         path.parent.mkdir()
         return save(model, path)
 
-    def _learn(self, texts: dict[str, Place | None], at: Probe) -> list[Condition]:
+    def _learn(self, questions: Iterable[Question], at: Probe) -> list[Condition]:
         """Remember the conditions of one trace, and probe on both sides of the new ones."""
         found: dict[str, Condition] = {}
-        for text, place in sorted(texts.items(), key=lambda item: (not item[1], len(item[0]))):
-            alike = sum(bool(one.place) == bool(place) for one in found.values())
-            if alike < MAX_CONDITIONS and (condition := parse_condition(text, at.sizes, place)):
+        texts: dict[str, Question] = {}
+        for question in sorted(questions, key=lambda q: (not q.is_own, not q.place, len(q.text))):
+            texts.setdefault(question.text, question)
+        for question in texts.values():
+            is_full = sum(not one.place for one in found.values()) >= MOST_INNER_CONDITIONS
+            if not is_full and (condition := parse_condition(question, at.sizes)):
                 found.setdefault(condition.source, condition)
         for source, condition in found.items():
             known = self.conditions.get(source)
@@ -75,56 +69,6 @@ class Attempts:
                 if condition.place or all(condition.holds(p.sizes) for p in self.trials.probes):
                     add_boundary(self.trials.maker, condition, at.sizes)
         return list(found.values())
-
-    def _value_branches(self, watch: LegacyWatch) -> list[Place]:
-        """Where the legacy trace decided by values. What stopped the other exporter adds to that:
-        a branch on how many elements a mask kept, or on an `.item()` from an earlier line."""
-        stops = [one.place for one in self.failures if "GuardOnDataDependent" in one.kind]
-        # Libraries often guard such a line with `is_tracing()`, so only the user's own count.
-        branches = [place for place in stops if place and place.is_users and is_branch(place)]
-        return watch.decisions + branches + (watch.conversions if stops else [])
-
-    def _trace(
-        self, exporter: Exporter, at: Probe, strict: bool
-    ) -> tuple[ir.Model, Candidate] | None:
-        signature, repairs = self.trials.signature, Repairs(exporter, keep_nan=self.keep_nan)
-        axes, texts, watches = list(signature.axes.values()), dict[str, Place | None](), list[Any]()
-
-        @contextlib.contextmanager
-        def during_trace(tensors: Sequence[Tensor]) -> Iterator[None]:
-            if exporter == "dynamo":
-                watches.append(recording_shape_conditions(tensors, axes, texts.setdefault))
-            else:
-                watches.append(LegacyWatch(tensors, axes, at.sizes, texts.setdefault))
-            with repairs.tracing(), watches[-1]:
-                yield
-
-        options: dict[str, Any] = (
-            {"optimize": False, "strict": strict} if exporter == "dynamo" else {}
-        )
-        try:
-            with deadline(self.time_limit):
-                model = repairs.prepare(self.trials.eager.fresh())
-                options |= {"during_trace": during_trace, **repairs.options}
-                traced = to_onnx(model, signature, at.make(), exporter, **options)
-                repairs.mend(traced)
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno in NO_ROOM:
-                raise
-            self.failures.append(_failure(exporter, error))
-            self.trials.tell(exporter, f"{exporter} exporter failed: {self.failures[-1].kind}")
-            self._learn(texts, at)
-            return None
-        candidate = Candidate([], exporter, at, [*repairs.applied], assumed=self._learn(texts, at))
-        if strict:
-            candidate.repairs = ["traced in strict mode, which keeps int(size) dynamic"]
-        if isinstance(watch := watches[-1], LegacyWatch):
-            candidate.repairs.append("used the legacy exporter")
-            candidate.frozen_values = watch.decisions + watch.conversions
-            candidate.value_branches = self._value_branches(watch)
-        if at is not self.trials.example:
-            candidate.repairs.append(f"traced at {at} instead of the example")
-        return traced, candidate
 
     def _optimized(self, model: ir.Model) -> ir.Model | None:
         self.trials.tell("dynamo", "")
@@ -140,17 +84,141 @@ class Attempts:
         self.trials.maker.add_constants(self.trials.file_of(self.candidates[-1]).usage)
         return self.candidates[-1]
 
-    def export(self, exporter: Exporter, at: Probe, strict: bool = False) -> Iterator[Candidate]:
-        """The exporter's usual file; then, if asked for more, the same trace left unoptimised."""
-        self.trials.tell(
-            exporter, f"exporting with the {'strict ' * strict}{exporter} exporter: {at}"
+    def _alone(self, path: Path, model: ir.Model) -> OnnxFile:
+        return OnnxFile(self.store(straight(path, model))[0])
+
+    def _joined(
+        self, candidate: Candidate, tree: Turn, models: Mapping[Path, ir.Model], runs: Rehearsals
+    ) -> Candidate:
+        """A path that no probe takes is in the file only if it matches the model when forced."""
+        trials = self.trials
+        kept = {
+            path: model
+            for path, model in models.items()
+            if any(runs.taking(path.script, [path.at, *trials.probes]))
+            or holds_when_forced(
+                trials, self.eager, path, functools.partial(self._alone, path, model)
+            )
+        }
+        first = next(iter(models))
+        kept = {first: models[first]} | kept
+        model, guards, forks = join_paths(tree, kept)
+        repairs, notes = [*candidate.repairs], []
+        if lines := ", ".join(dict.fromkeys(turn.decision.where for turn in forks)):
+            repairs.append(f"joined {len(kept)} paths under an If at {lines}")
+        if forced := sum(not any(runs.taking(path.script, trials.probes)) for path in kept):
+            notes.append(
+                f"No probe takes {forced} of the paths, so they were forced in the model and compared."
+            )
+
+        def along(probe: Probe) -> OnnxFile:
+            path = next((one for one in kept if runs.run(probe).follows(one.script)), first)
+            return self._alone(path, kept[path])
+
+        joined = replace(candidate, repairs=repairs, notes=notes, guards=guards, along=along)
+        return self._offer(joined, model)
+
+    def _explored(self, tracer: Tracer, runs: Rehearsals, at: Probe) -> Turn | Path | ExportFailure:
+        pool: dict[Any, ir.TensorProtocol] = {}
+
+        def another(probe: Probe, script: Script) -> Path | None:
+            self.trials.tell(
+                tracer.exporter, f"tracing another path with the {tracer.exporter} exporter"
+            )
+            if runs.measure_sizes(probe, script):
+                script = runs.run(probe, script).answers
+            if isinstance(path := tracer.trace(probe, script), ExportFailure):
+                return None
+            share_weights(path.model, pool)
+            return path
+
+        runs.measure_sizes(at, {})
+        first = tracer.trace(at, runs.run(at).answers if tracer.is_watched else {})
+        if isinstance(first, ExportFailure) or not first.decisions:
+            return first
+        share_weights(first.model, pool)
+        return Exploration(self.trials, runs, another, 2 * self.time_limit).run(first)
+
+    def _files(self, tracer: Tracer, runs: Rehearsals, at: Probe) -> Iterator[Candidate]:
+        """The exporter's usual file; then, if asked for more, the same traces left unoptimised."""
+        tree = self._explored(tracer, runs, at)
+        if isinstance(tree, ExportFailure):
+            self.failures.append(tree)
+            return
+        # The example's path comes first.
+        paths = sorted(
+            paths_in(tree),
+            key=lambda one: not runs.run(at).follows(one.script) if one.decisions else 0,
         )
-        if traced := self._trace(exporter, at, strict):
-            model, candidate = traced
-            if exporter == "dynamo":
-                if optimized := self._optimized(model):
-                    offered = self._offer(candidate, optimized)
-                    del optimized
-                    yield offered
-                candidate.repairs = [*candidate.repairs, "turned the optimizer off"]
-            yield self._offer(candidate, model)
+        if hidden := unexported_decision(self.trials, self.eager, at, paths, tracer.setting.skips):
+            self.failures.append(ExportFailure(tracer.exporter, UNEXPORTED, "", hidden.place))
+            return
+        repairs = [repair for path in paths for repair in path.repairs]
+        repairs += ["did the work on empty selections too"] * bool(tracer.setting.skips)
+        repairs += ["used the legacy exporter"] * (tracer.exporter == "legacy")
+        repairs += [f"traced at {at} instead of the example"] * (at is not self.trials.example)
+        candidate = Candidate([], tracer.exporter, at, list(dict.fromkeys(repairs)))
+        candidate.assumed = list(dict.fromkeys(c for path in paths for c in path.assumed))
+        has_paths = isinstance(tree, Turn)
+        candidate.binding = binding_conditions(self.trials, self.eager, candidate, has_paths)
+
+        def offer(models: dict[Path, ir.Model]) -> Candidate:
+            if isinstance(tree, Turn):
+                return self._joined(candidate, tree, models, runs)
+            return self._offer(candidate, models[tree])
+
+        if tracer.exporter == "dynamo":
+            pool: dict[Any, ir.TensorProtocol] = {}
+            made = ((path, self._optimized(path.model)) for path in paths)
+            models = {p: share_weights(m, pool) if has_paths else m for p, m in made if m}
+            if len(models) == len(paths):
+                offered = offer(models)
+                del models
+                yield offered
+            candidate.repairs = [*candidate.repairs, "turned the optimizer off"]
+        yield offer({path: path.model for path in paths})
+
+    def _settings(self, exporter: Exporter, at: Probe) -> Iterator[tuple[Setting, bool]]:
+        """Each setting to trace in and whether to watch, for as long as the last one could be to blame."""
+        run, shared = self.eager.run(at), self.eager.setting
+        decides = any(one.is_own for one in run.decisions)
+        if exporter == "dynamo" and not decides:
+            known = len(shared.namespaces)
+            yield shared, False
+            if len(shared.namespaces) == known and not shared.is_own:
+                return
+        if run.ending is Ending.RETURNED:
+            if skips := idle_skips(self.trials, self.eager, at):
+                yield replace(shared, skips=skips), True
+            yield replace(shared), True
+        if (shared.namespaces or shared.opened or run.ending is not Ending.RETURNED) and (
+            decides or exporter == "legacy"
+        ):
+            yield Setting(stands_in=False), True
+
+    def export(self, exporter: Exporter, at: Probe) -> Iterator[Candidate]:
+        """Candidates that were traced at `at`, the most promising first."""
+        self.trials.tell(exporter, f"exporting with the {exporter} exporter: {at}")
+        start = len(self.failures)
+        for setting, is_watched in self._settings(exporter, at):
+            tracer = Tracer(
+                self.trials,
+                exporter,
+                setting,
+                is_watched,
+                self.keep_nan,
+                self.time_limit,
+                self._learn,
+            )
+            if setting.stands_in:
+                del self.failures[start:]  # they were of what this setting is to mend
+            runs = Rehearsals(self.trials, setting, as_legacy=exporter == "legacy")
+            last, failed = None, len(self.failures)
+            for last in self._files(tracer, runs, at):  # noqa: UP028
+                yield last
+            if not setting.stands_in and start < failed:
+                del self.failures[failed:]  # the earlier failure is nearer to the cause
+            if any(one.kind == "TimeoutError" for one in self.failures[start:]):
+                return
+            if is_watched and last and not self.trials.failure_by_values(last, at):
+                return

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 from ...compare_models import Place, causes_of, current_place, in_model_code, place_of_lines
 from ...onnx_export import to_onnx
+from ..decisions.deciding import is_own
+from ..sizes.conditions import Question
 
 _MOVED = (AttributeError, TypeError, KeyError)
 
@@ -46,11 +49,13 @@ def _shape_env_expressions(size: Any) -> list[str]:
 def recording_shape_conditions(
     tensors: Sequence[Tensor],
     axes: Sequence[dict[int, str]],
-    report: Callable[[str, Place | None], object],
+    report: Callable[[Question], object],
+    pinned: Callable[[FrameType], object],
 ) -> Iterator[None]:
     """While the default exporter traces, report each condition on sizes that it assumes.
 
-    A condition is SymPy text over the axes' names. It has a place if the model's own code asked.
+    A condition is SymPy text over the axes' names. It has a place if the model's code asked.
+    `pinned` is told of each frame in which a size becomes a plain number.
     """
     sizes = [
         (t.shape[i], name)
@@ -77,7 +82,10 @@ def recording_shape_conditions(
                     text = str(_expression(value))
             result = original(value)
             if text:
-                report(named(template.format(text, result)), current_place(caller))
+                text, is_pin = named(template.format(text, result)), kind is not torch.SymBool
+                report(Question(text, current_place(caller), is_own(caller), is_pin))
+                if is_pin:
+                    pinned(caller)
             return result
 
         return _replaced(kind, method, observed)
@@ -87,12 +95,13 @@ def recording_shape_conditions(
             watch(torch.SymBool, "__bool__", "{}"),
             watch(torch.SymInt, "__int__", "Eq({}, {})"),
             watch(torch.SymInt, "__index__", "Eq({}, {})"),
+            watch(torch.SymFloat, "__float__", "Eq({}, {})"),
         ):
             yield
     finally:
         with contextlib.suppress(*_MOVED):
             for text in _shape_env_expressions(sizes[0][0]) if sizes else []:
-                report(named(text), None)
+                report(Question(named(text)))
 
 
 @contextlib.contextmanager
