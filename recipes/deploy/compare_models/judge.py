@@ -35,6 +35,8 @@ _SMOOTH = 1e-4
 """The share of an output's size beyond which a move may be a jump. It is 5 x float32's share."""
 _VISIBLE = 1e-2
 """The share of an output's size from which an excused difference is noted. It decides no fault."""
+_MANY_SHAPES = 4
+"""Two ties give at most three lengths, and the witnesses are likely to meet each combination."""
 _HOPELESS, _ENOUGH_TO_GIVE_UP = 100, 5
 """Five draws all fall 100 times short in under 1 case in 100,000, so the rest are not run."""
 
@@ -284,6 +286,30 @@ def _shapes(outputs: Tensors) -> list[torch.Size]:
     return [_real(tensor).shape for tensor in outputs.values()]
 
 
+def _pieced_together(actual: Tensors, runs: list[Tensors]) -> Tensors | None:
+    """Where there are so many ties that hardly two `runs` have one shape, no run will repeat the
+    candidate's choices. If their shapes stray as far as its own, each of its values gets the
+    nearest that any of them holds. The first run is the reference's."""
+    if len({tuple(_shapes(run)) for run in runs}) < _MANY_SHAPES:
+        return None
+    pieced = {}
+    for name, got, *seen in zip(runs[0], actual.values(), *(r.values() for r in runs), strict=True):
+        pieced[name] = wanted = seen[0]
+        if got.shape == wanted.shape:
+            continue
+        if got.is_complex() or any(one.dim() != got.dim() for one in seen):
+            return None
+        strays = (
+            torch.tensor([one.shape for one in (got, *seen)]) - torch.tensor(wanted.shape)
+        ).abs()
+        pool = torch.cat([one.flatten() for one in seen]).double().sort().values
+        if (strays[0] > strays[1:].amax(0)).any() or not len(pool):
+            return None
+        nearest = torch.bucketize(got.double().contiguous(), (pool[1:] + pool[:-1]) / 2)
+        pieced[name] = pool[nearest].to(wanted.dtype)
+    return pieced
+
+
 @dataclass(frozen=True)
 class Close:
     """The judge that allows rounding and nothing else.
@@ -305,21 +331,25 @@ class Close:
             return self._values([_Output(*one, got, self.tolerance) for one, got in pairs], seen)
         if fault.fault is not Fault.SHAPE:
             return fault
-        search, kept = itertools.tee(seen)
+        (search, kept), runs = itertools.tee(seen), [expected]
         for witness in (one for one in search if not (one.in_float64 or one.approximates)):
+            runs += [witness.outputs] * (len(witness.outputs) == len(expected))
             if _shapes(witness.outputs) == _shapes(actual):
-                fault = self._reshaped(expected, actual, witness, copy.copy(kept))
+                fault = self._reshaped(expected, actual, witness.outputs, copy.copy(kept))
             if not (fault.fault and witness.may_jump):
                 break
+        if fault.fault and (pieced := _pieced_together(actual, runs)):
+            judgement = self._reshaped(expected, actual, pieced, kept)
+            return fault if judgement.fault else replace(judgement, open_share=1.0)
         return fault
 
     def _reshaped(
-        self, expected: Tensors, actual: Tensors, like: Witness, seen: Iterable[Witness]
+        self, expected: Tensors, actual: Tensors, like: Tensors, seen: Iterable[Witness]
     ) -> Judgement:
         """A tie went another way in `like`, and gave the actual shapes. It stands in for the
         reference in the outputs that changed their shape."""
         outputs, wanted = [], dict(expected)
-        for name, stand_in, got in zip(wanted, like.outputs.values(), actual.values(), strict=True):
+        for name, stand_in, got in zip(wanted, like.values(), actual.values(), strict=True):
             if _real(wanted[name]).shape != _real(got).shape:
                 wanted[name] = stand_in
         if fault := layout_fault(wanted, actual):

@@ -26,8 +26,9 @@ _EXACT = re.compile(
 )
 _JUMPS = re.compile(r"floor.*|ceil|round|trunc|frac|sg?i?gn|remainder|fmod|atan2|threshold|grid_.*")
 _SUMS = {"sum", "mean", "var", "std", "var_mean", "linalg_vector_norm"}
-_DRIFTS = re.compile(r"linalg_vector_norm|.*avg_pool.d|_(log_)?softmax")
+_DRIFTS = re.compile(r"linalg_vector_norm|.*avg_pool.d|_(log_)?softmax|b?mm")
 """Here torch adds one by one, and is itself up to 2% off on a flat 1080p image."""
+_NORMALISES = re.compile(r"_?native_(batch|group|layer)_norm.*")
 _SHORT_SUM, _LONG_SUM = 256, 16_384
 """Up to the first, a running sum drifts no further than the noise. Beyond the second, a file has
 to add with more care than that, as the export's repairs do."""
@@ -125,6 +126,11 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
+def _is_plain_float32(value: Any) -> bool:
+    is_float32 = isinstance(value, Tensor) and value.dtype == torch.float32
+    return is_float32 and value.layout == torch.strided and not value.is_nested
+
+
 def _can_move(value: Any) -> bool:
     """Whether it holds anything but small whole numbers, as a mask of floats does."""
     if not _is_float(value) or value.layout != torch.strided or value.is_nested:
@@ -139,21 +145,33 @@ def _noise_table(periods: int) -> Tensor:
     return (noise + noise.sign() / 2).repeat(periods)
 
 
-def _drift(func: Any, name: str, args: list[Any], kwargs: dict[str, Any], result: Tensor) -> Any:
+def _running_error(rows: Tensor) -> Tensor:
+    """How far the mean of each row is off, if its terms are added one by one."""
+    total = torch.from_numpy(np.cumsum(rows.numpy(force=True), 1)[:, -1]).to(rows.device)
+    return (total - rows.sum(1)).abs() / rows.shape[1]
+
+
+def _drift(func: Any, name: str, args: list[Any], kwargs: dict[str, Any], results: Any) -> Any:
     """How far these very terms move a sum: added one by one, or by torch against float64."""
-    x = args[0]
-    terms = x.numel() // max(result.numel(), 1)
+    x, result = args[0], results[0]
     if _DRIFTS.fullmatch(name):
+        terms = x.numel() // max(result.numel(), 1)
         terms = x.shape[args[1]] if "softmax" in name and x.dim() else terms
-        if terms > _SHORT_SUM:
-            exact = func(x.double(), *args[1:], **tree_map(_widened, kwargs))
-            return (exact - result).abs().float().nan_to_num(0, 0, 0)
-    elif _SHORT_SUM < terms <= _LONG_SUM:
-        axes = args[1] if args[1:] and args[1] else list(range(x.dim()))
-        rows = x.movedim(sorted(a % x.dim() for a in axes), list(range(-len(axes), 0)))
-        running = np.cumsum(rows.reshape(-1, terms).numpy(force=True), 1, np.float32)[:, -1]
-        total = torch.from_numpy(running).to(x.device).view(result.shape)
-        return (total / (terms if name == "mean" else 1) - result).abs().nan_to_num(0, 0, 0)
+        # A matrix product adds in blocks, which makes it as exact as a sum 64 times shorter.
+        if (x.shape[-1] // 64 if name.endswith("mm") else terms) > _SHORT_SUM:
+            wide, named = tree_map(_widened, (args, kwargs))
+            return (func(*wide, **named) - result).abs().float()
+    elif name in ("sum", "mean"):
+        if _SHORT_SUM < (terms := x.numel() // max(result.numel(), 1)) <= _LONG_SUM:
+            axes = args[1] if args[1:] and args[1] else list(range(x.dim()))
+            rows = x.movedim(sorted(a % x.dim() for a in axes), list(range(-len(axes), 0)))
+            error = _running_error(rows.reshape(-1, terms)).view(result.shape)
+            return error * (terms if name == "sum" else 1)
+    elif _NORMALISES.fullmatch(name) and (count := results[2].numel()):
+        is_by_rows = "batch" not in name or len(x) == 1  # as instance norm calls it
+        if is_by_rows and _SHORT_SUM < x.numel() // count <= _LONG_SUM:
+            error = _running_error(x.reshape(count, -1)) * results[2].flatten()
+            return error.repeat_interleave(x.numel() // count).view(x.shape)
     return 0
 
 
@@ -304,10 +322,11 @@ class Disturbed(Watcher):
             # The roundings of a running sum add up as a random walk, of at most a unit a step.
             gain = max(1, math.sqrt(min(terms, _LONG_SUM)) / _UNITS)
             absolute = gate_error + (_own_error(name, args, output) if _is_float(x) else 0)
-            drifts = name in ("sum", "mean") or _DRIFTS.fullmatch(name)
-            if drifts and args[0].dtype == output.dtype == torch.float32 and not output.is_nested:
-                drift = _drift(func, name, moved, kwargs, output)
-                absolute = absolute + drift / (_UNITS * torch.finfo(output.dtype).eps)
+            if _is_plain_float32(x) and _is_plain_float32(output):
+                drift = _drift(func, name, moved, kwargs, outputs)
+                if isinstance(drift, Tensor):
+                    step = _UNITS * torch.finfo(output.dtype).eps
+                    absolute = absolute + drift.nan_to_num(0, 0, 0) / step
             noise = self._noise(output, gain, absolute)
             if noise is not None:
                 output += torch.maximum(noise, -output / 2) if name == "sigmoid" else noise

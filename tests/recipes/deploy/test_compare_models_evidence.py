@@ -103,6 +103,20 @@ def test_an_excused_shape_still_has_its_values_judged(kept, other, fault):
     assert Close()(outputs([1], 5), outputs(kept, other), seen).fault is fault
 
 
+@pytest.mark.parametrize(("kept", "is_right"), [([1, 3, 5], True), ([1, 3, 4.5], False)])
+def test_among_many_ties_each_value_must_be_one_that_the_reference_can_give(kept, is_right):
+    expected, actual, *runs = (
+        {"y": torch.tensor(one).float()} for one in ([1, 2], kept, [3], [1, 2, 4, 5], [], [2, 3, 4])
+    )
+    assert (Close()(expected, actual, map(Witness, runs)).fault is None) == is_right
+
+
+def test_a_short_running_sum_of_flat_values_is_rounding(tmp_path):
+    model, x = nn.InstanceNorm2d(3), torch.rand(1, 3, 64, 64)
+    comparison = compare_models(model, stock(model, x, tmp_path / "m.onnx"), examples=[x])
+    assert comparison.verdict == "same" and "nearly flat" in comparison.tried
+
+
 def test_a_witness_that_is_nan_excuses_no_number():
     expected, actual, seen = ({"y": torch.tensor([one])} for one in (0.1, 9.0, torch.nan))
     assert Close()(expected, actual, [Witness(seen)]).fault is Fault.VALUES

@@ -507,6 +507,7 @@ def test_pools_that_follow_the_size(check, exporter):
     assert check(compute, [(torch.randn(2, 2, 6, 9),), (torch.randn(1, 2, 7, 5),)], exporter) == [
         "rewrote adaptive pooling with windows that follow the size",
         "rewrote a pool over the whole input as a reduction",
+        "rewrote a long sum or mean so that its rounding does not add up",
     ]
 
 

@@ -68,6 +68,8 @@ def sums(x, pool):
         "pooled": F.adaptive_avg_pool2d(x, 1),
         "strided": pool(x).mean((2, 3)),
         "log_sum": x.logsumexp((2, 3)),
+        "gram": torch.mm(x[0].flatten(1), x[0].flatten(1).t()),
+        "bilinear": x.flatten(2) @ last.flatten(1, 2),
         "running": x.flatten(2).cumsum(2),
         "instance": F.instance_norm(x) + 30,
         "group": F.group_norm(x, 1) + 30,
@@ -95,7 +97,7 @@ def test_a_fixed_size_is_rewritten_only_if_it_is_long():
 
 
 def tails(x):
-    p = [(x + shift / 8).sigmoid() for shift in range(8)]
+    p = [(x + shift / 8).sigmoid() for shift in range(9)]
     return {
         "product": (p[0] * p[1] + 1e-30).log(),
         "mixture": (p[2] @ torch.ones(3, 2)).clamp(min=1e-20).log(),
@@ -104,6 +106,8 @@ def tails(x):
         "best": p[5].argmax(1),
         "threshold": p[6] > 1e-9,
         "probability": p[7][:, 0],
+        "scaled": p[8] * 1e5 - x * 1e-9,
+        "shut": (x - 9).sigmoid() * x,
         "gated": (F.glu(torch.cat([x, x], 1)).abs() + 1e-30).log(),
     }
 

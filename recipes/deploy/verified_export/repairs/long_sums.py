@@ -15,13 +15,18 @@ _LONGEST_RUN = 1024
 """A running sum of n equal terms is off by at most n / 2**25 of itself, which is 3e-5 here."""
 _LONGEST_ROW = 16_384
 """Along the last axis the runtime keeps several running sums. Measured: 1e-5 off at this length."""
+_LONGEST_INSTANCE = 4096
+"""Measured: an instance norm is 2e-5 off at 56 x 56, and 1e-4 at 128 x 128."""
+_LONGEST_PRODUCT = 256 * _LONGEST_RUN
+"""A matrix product adds blocks of terms, and then the blocks one by one."""
 _LARGEST_INPUT = 4096 * 4096
 """The pixels or samples that an input with free axes is taken to have."""
 
 _PLAIN = {"ReduceSum", "ReduceMean", "GlobalAveragePool"}
 _NORMS = {"ReduceL1", "ReduceL2"}
 _NORMALISES = {"InstanceNormalization", "LayerNormalization"}
-_SUMS = _PLAIN | _NORMS | _NORMALISES | {"ReduceSumSquare", "ReduceLogSumExp", "CumSum"}
+_PRODUCTS = {"MatMul", "Gemm"}
+_SUMS = _PLAIN | _NORMS | _NORMALISES | _PRODUCTS | {"ReduceSumSquare", "ReduceLogSumExp", "CumSum"}
 _UPSAMPLES = {"Resize", "ConvTranspose", "DepthToSpace", "MaxUnpool", "GridSample", "Col2Im"}
 _MAY_GROW = _UPSAMPLES | {"Expand", "Tile", "Gather", "GatherND", "GatherElements"}
 
@@ -78,13 +83,27 @@ def _is_long(kind: str, axes: list[int] | None, lengths: list[int | None], exten
     if kind in _NORMS and not is_row:  # there torch's norm adds one by one too
         return False
     terms = math.prod(length for length in lengths if length is not None)
+    longest = _LONGEST_INSTANCE if kind == "InstanceNormalization" else _LONGEST_ROW
     if None not in lengths:
-        return terms > (_LONGEST_ROW if is_row and kind != "CumSum" else _LONGEST_RUN)
+        return terms > (longest if is_row and kind != "CumSum" else _LONGEST_RUN)
     if kind == "CumSum":
         return True
     if extent.of_tokens and len(lengths) == 1 and kind != "InstanceNormalization":
         return False  # a text has thousands of positions, and not millions
-    return terms * _LARGEST_INPUT > _LONGEST_ROW * extent.stride
+    return terms * _LARGEST_INPUT > longest * extent.stride
+
+
+def _is_long_product(node: ir.Node, extent: _Extent) -> bool:
+    """A Gram matrix sums over all pixels. Attention, whose result grows too, is never that long."""
+    shapes = [list(value.shape) for value in node.inputs[:2] if value and value.shape is not None]
+    if len(shapes) < 2 or min(map(len, shapes)) < 2 or extent.of_tokens:
+        return False
+    (rows, inner), (other, columns) = (
+        shape[-2:][:: -1 if node.attributes.get_int(flag, 0) else 1]
+        for shape, flag in zip(shapes, ("transA", "transB"), strict=True)
+    )
+    terms = next((n for n in (inner, other) if isinstance(n, int)), _LARGEST_INPUT // extent.stride)
+    return terms > _LONGEST_PRODUCT and isinstance(rows, int) and isinstance(columns, int)
 
 
 def _in_float64(new: Replacement, kind: str, *inputs: ir.Value | None, **named: object) -> ir.Value:
@@ -111,11 +130,13 @@ def _widened(new: Replacement, node: ir.Node, axes: list[int] | None) -> ir.Valu
         y = _standardised(new, node, new.op("Reshape", x, new.integers(0, 0, -1)), last)
         scale, bias = (new.op("Unsqueeze", weight, last) for weight in others)
         return new.op("Reshape", new.op("Add", new.op("Mul", y, scale), bias), new.op("Shape", x))
+    if node.op_type in _PRODUCTS:
+        others = [new.op("Cast", one, to=ir.DataType.DOUBLE) for one in others if one]
     if node.op_type == "GlobalAveragePool":
         rank = new.op("Size", new.op("Shape", x))
         start, step = (new.op("Constant", value_int=n) for n in (2, 1))
         return _in_float64(new, "ReduceMean", x, new.op("Range", start, rank, step))
-    return _in_float64(new, node.op_type, *node.inputs, **node.attributes)
+    return _in_float64(new, node.op_type, x, *others, **node.attributes)
 
 
 def _rows_first(new: Replacement, node: ir.Node) -> ir.Value:
@@ -137,13 +158,18 @@ def _with_shapes(model: ir.Model, sums: list[ir.Node]) -> list[ir.Node]:
 def sum_exactly(model: ir.Model) -> bool:
     """Rewrites each sum of `model` that is long or may be, and tells whether there was one."""
     sums = [node for node in model.graph.all_nodes() if node.op_type in _SUMS]
-    extents, plans = _extents(model.graph), []
+    extents, plans = _extents(model.graph), list[tuple[ir.Node, list[int] | None, bool]]()
     for node, shaped in zip(sums, _with_shapes(model, sums), strict=True):
         x, source = shaped.inputs[0], node.inputs[0]
         if not (x and source) or x.dtype != ir.DataType.FLOAT:
             continue
+        extent = extents.get(source, _Extent())
+        if node.op_type in _PRODUCTS:
+            if not any(map(is_weight, node.inputs[:2])) and _is_long_product(shaped, extent):
+                plans.append((node, None, False))
+            continue
         axes = _summed_axes(shaped, None if x.shape is None else len(x.shape))
-        lengths, extent = _lengths(shaped, axes), extents.get(source, _Extent())
+        lengths = _lengths(shaped, axes)
         is_alone = not any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
         if is_alone and _is_long(node.op_type, axes, lengths, extent):
             are_short = all(n <= _LONGEST_ROW if n else extent.stride > 1 for n in lengths)

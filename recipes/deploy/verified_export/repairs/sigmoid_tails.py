@@ -1,6 +1,7 @@
 """Sigmoids whose small values matter. ONNX Runtime's is right to 2e-7 and not to a share of its
 value: it is 0.2% off at -10, zero below -18, and can exceed 1. That does no harm in a gate."""
 
+import math
 from collections.abc import Iterator
 from enum import IntEnum
 
@@ -58,6 +59,9 @@ def _magnifies(node: ir.Node, position: int, share: _Share) -> bool:
     kind = node.op_type
     if kind == "Log" or share is _Share.TERM:
         return kind == "Log"
+    if kind in ("Mul", "Div") and (numbers := numbers_in(node.inputs[1 - position])) is not None:
+        scales_up = abs(numbers) > 1 / _EPSILON if kind == "Mul" else abs(numbers) < _EPSILON
+        return bool(scales_up.any()) or (kind == "Div" and position == 1)
     if kind == "Pow" and not position:
         exponent = numbers_in(node.inputs[1])
         return exponent is None or bool((exponent < 1).any())
@@ -91,11 +95,24 @@ def _passed_on(node: ir.Node, position: int, shares: dict[ir.Value, _Share]) -> 
     return _Share.TERM if any(map(is_weight, others)) else min(share, _Share.FACTOR)
 
 
+def _is_biased_shut(sigmoid: ir.Node) -> bool:
+    """Its usual values then lie in the tail, and so do those of the signal that it gates."""
+    node = sigmoid.inputs[0].producer() if sigmoid.inputs[0] else None
+    if node is None or node.op_type not in ("Add", "Sub", "Gemm", "Conv"):
+        return False
+    biases = node.inputs[{"Add": 0, "Sub": 1}.get(node.op_type, 2) :]
+    sign = -1 if node.op_type == "Sub" else 1
+    known = (one for one in map(numbers_in, biases) if one is not None)
+    return any((sign * one < math.log(_EPSILON)).all() for one in known)
+
+
 def _exposed(graph: ir.Graph) -> Iterator[ir.Node]:
     shares: dict[ir.Value, _Share] = {}
     sources: dict[ir.Value, dict[ir.Node, _Share]] = {}
     for node in graph.all_nodes():
         found = {node: _Share.WHOLE} if node.op_type == "Sigmoid" else {}
+        if found and _is_biased_shut(node):
+            yield node
         for position, value in enumerate(node.inputs):
             if value is None or value not in shares:
                 continue
