@@ -128,7 +128,8 @@ def test_gates_and_short_sums_keep_their_operators(exporter):
         tokens = words((x > 0).long())
         return {"y": F.silu(tokens * tokens.pow(2).mean(-1, keepdim=True).rsqrt())}
 
-    layers = {"stem": nn.Conv2d(1, 4, 1, 32), "gate": nn.Linear(4, 4), "words": nn.Embedding(2, 4)}
+    stem = nn.Sequential(nn.Conv2d(1, 4, 1, 16), nn.Conv2d(4, 4, 1, 2, bias=False))
+    layers = {"stem": stem, "gate": nn.Linear(4, 4), "words": nn.Embedding(2, 4)}
     x = torch.rand(2, 1, 70, 99)
     _, operators, applied = repaired(Bundle(compute, **layers), x, [0, 2, 3], exporter)
     assert (operators.count("Sigmoid"), applied) == (3, [])

@@ -43,7 +43,8 @@ class _Extent:
 def _extents(graph: ir.Graph) -> dict[ir.Value, _Extent]:
     found = dict.fromkeys(graph.inputs, _Extent())
     for node in graph.all_nodes():
-        known = [found[value] for value in node.inputs if value in found]
+        read = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        known = [found[value] for value in read if value in found]
         if not known or node.op_type in ("Shape", "Size"):
             continue
         strides = math.prod(node.attributes.get_ints("strides", ()))
