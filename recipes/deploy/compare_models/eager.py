@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from .closures import copy_with_closures
 from .judge import Witness
 from .locate import Recording, Step
 from .rounding import Disturbed, InFloat64, without_tf32
@@ -60,9 +61,9 @@ def shallow_twin(model: nn.Module) -> nn.Module:
             vars(memo[id(weight)]).update(vars(weight))
     with torch.no_grad():  # or a scripted submodule's weights come out as computed tensors
         try:
-            return copy.deepcopy(model, dict(memo))
+            return copy_with_closures(model, dict(memo))
         except (TypeError, RuntimeError):
-            return copy.deepcopy(model, memo | {id(one): one for one in _uncopyable(model)})
+            return copy_with_closures(model, memo | {id(one): one for one in _uncopyable(model)})
 
 
 @contextlib.contextmanager

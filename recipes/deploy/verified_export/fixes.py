@@ -6,8 +6,8 @@ ADVICE = {
         "through torch.where, mask the unused side's input too, or its NaN gradient leaks through."
     ),
     "loop": (
-        "Run a fixed number of steps, keep a mask of the rows that have finished, and cut the result "
-        "outside the model; or export one step and loop over it with --state."
+        "Run a fixed number of steps, keep a mask of the rows that have finished, and cut the "
+        "result outside the model; or export one step and loop over it with --state."
     ),
     "selection": (
         "Do the work on the selection even when it is empty, or keep every row and weigh it by the "
@@ -21,7 +21,9 @@ ADVICE = {
         "Use the number as a tensor: index stacked results with it, or compare it with "
         "torch.arange to mask a fixed number of steps."
     ),
-    "hidden": "Let the model take the same branch while it is exported; both sides go into the file.",
+    "outputs": "Return the same kinds of tensors on both sides, with an empty one for None.",
+    "size": "Turn the branch into arithmetic on the size, as in F.pad(x, (0, -width % 8)).",
+    "hidden": "Let the model branch while it is exported too; both sides go into the file.",
 }
 """For each kind of decision that a file cannot hold whole."""
 
@@ -35,10 +37,7 @@ FIXES = {
         "Write the step with simpler operations, or give the exporter a translation for it.",
         "custom_op",
     ),
-    "export-shape-branch": (
-        "Turn the branch into arithmetic on the size, as in F.pad(x, (0, -width % 8)).",
-        "dynamic_shapes",
-    ),
+    "export-shape-branch": (ADVICE["size"], "dynamic_shapes"),
     "export-frozen-size": (
         "Use whole-axis tensor operations, not int(), range() or a kernel size made from a shape.",
         "dynamic_shapes",

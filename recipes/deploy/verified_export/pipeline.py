@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-import onnx_ir as ir
 import torch
 from torch import nn
 
@@ -15,19 +14,14 @@ from ..compare_models import (
     DynamicAxes,
     Eager,
     Example,
-    Fault,
     Feeds,
     Finding,
     FreeAxes,
-    Kind,
     Loop,
-    Outcome,
-    Probe,
     Ranges,
     Signature,
     Tensors,
     UnsupportedOutput,
-    Verification,
     find_axes,
     is_weak,
     map_tensors,
@@ -36,20 +30,17 @@ from ..compare_models import (
     require_values,
     sizes_of,
 )
-from ..onnx_export import Exporter, publish, staging_folder
+from ..onnx_export import Exporter, staging_folder
 from ..onnx_inspect import import_runtime
-from .diagnosis.advice import missing_ways, only_raises
+from .conclusion import conclude, refusal
 from .diagnosis.eager_runs import first_random_call, is_random
-from .diagnosis.explain import brief, finding, untested_branch, unverified_axis
-from .report import ProbeResult, Report
-from .search import Choice, Search
-from .sizes.conditions import Condition
-from .sizes.graph_edits import add_checks
-from .sizes.restriction import untested_assumptions
-from .state import find_state, left_as_found, state_finding
+from .diagnosis.explain import finding, weak_reference
+from .report import Report
+from .search import Search
+from .state import Snapshot, find_state, left_as_found, state_finding
 from .tracing.attempts import Attempts
 from .tracing.unwrapping import plain_copy
-from .trials import Candidate, Trials
+from .trials import Trials
 
 _FIND_THE_NAN = "Load weights from before the training diverged, or find the step that makes NaN."
 
@@ -64,111 +55,22 @@ def _check_ranges(ranges: Ranges, signature: Signature, examples: list[Tensors])
                 raise ValueError(f"an example has {name} {size}, outside its range {low} to {high}")
 
 
-def _weak_reference(why: str) -> Finding:
-    return finding("export-weak-reference", f"No probe can prove a match: {why}")
-
-
-def _probe(trials: Trials) -> Finding | None:
+def _probe(trials: Trials, as_found: Snapshot) -> Finding | None:
     """Make the probes, and return what rules out any export of this model."""
     eager, example = trials.eager, trials.example
-    with left_as_found(eager.fresh()) as as_found:
-        trials.maker.add_values()
-        trials.maker.add_sizes()
-        # State that copies of the model share would look like randomness, so it comes first.
-        if state := find_state(eager, trials.probes, as_found):
-            return state_finding(state, eager.signature)
+    trials.maker.add_values()
+    trials.maker.add_sizes()
+    # State that copies of the model share would look like randomness, so it comes first.
+    if state := find_state(eager, trials.probes, as_found):
+        return state_finding(state, eager.signature)
     if is_random(eager, example):
         cause = "The model gives other outputs on each run, even in eval mode"
         return finding("export-random", cause, first_random_call(eager, example))
     if all(probe.foreign or is_weak(eager(probe.make())) for probe in trials.probes):
         if why := not_finite(eager(inputs := example.make()), inputs, eager.weights()):
-            return replace(_weak_reference(why), fix=_FIND_THE_NAN, topic="nan_hunt")
-        return _weak_reference("the eager model's outputs are too near zero")
+            return replace(weak_reference(why), fix=_FIND_THE_NAN, topic="nan_hunt")
+        return weak_reference("the eager model's outputs are too near zero")
     return None
-
-
-def _result(
-    probe: Probe, trials: Trials, candidate: Candidate | None, conditions: Sequence[Condition]
-) -> ProbeResult:
-    sizes, result = dict(probe.sizes), candidate.results.get(probe) if candidate else None
-    if error := trials.maker.rejected.get(probe):
-        return ProbeResult(sizes, probe.values, "dropped", f"the eager model raises {error}")
-    if candidate is None or result is None:
-        return ProbeResult(sizes, probe.values, "not run")
-    if guard := candidate.stopped_by(probe):
-        return ProbeResult(sizes, probe.values, "blocked", str(guard))
-    broken = [condition for condition in conditions if not condition.holds(sizes)]
-    if broken and result.judgement.fault is Fault.RUNTIME:
-        return ProbeResult(sizes, probe.values, "blocked", str(broken[0]))
-    return ProbeResult.of(result)
-
-
-def _report(
-    trials: Trials,
-    findings: list[Finding],
-    candidate: Candidate | None = None,
-    conditions: Sequence[Condition] = (),
-) -> Report:
-    """What was measured, as a refusal."""
-    results = [_result(probe, trials, candidate, conditions) for probe in trials.maker.probes]
-    measured = Verification(tuple(candidate.results.values()) if candidate else ())
-    evidence = measured.outputs(), measured.notes(), *trials.maker.kinds()
-    return Report("refused", [], results, findings, [], [], *evidence)
-
-
-def _conclude(choice: Choice, attempts: Attempts, loop: Loop | None, path: Path) -> Report:
-    trials, candidate, sizes = attempts.trials, choice.candidate, attempts.trials.example.sizes
-    if candidate is None:
-        first = [c for c in attempts.candidates if c.traced_at is trials.example]
-        return _report(trials, choice.findings, first[-1] if first else None)
-
-    untested = untested_assumptions(trials, candidate, attempts.conditions.values())
-    # Where the model raises an error, a file that does so too has lost nothing.
-    checks = [condition for condition in untested if only_raises(condition.place)]
-    untested = [condition for condition in untested if condition not in checks]
-    unvaried = [axis for axis in sizes if axis not in trials.varied_axes()]
-    missing = missing_ways(candidate.guards)
-    findings = [*missing, *choice.findings, *map(untested_branch, untested)]
-    findings += [unverified_axis(axis, trials) for axis in unvaried]
-    conditions = [*choice.conditions, *untested]
-    conditions += [Condition(f"{axis} == {sizes[axis]}") for axis in unvaried]
-    is_restricted = bool(conditions or missing)
-    conditions += [condition for condition in checks if condition.is_own]
-    for axis, (low, high) in trials.maker.ranges.items():
-        conditions += [Condition(f"{axis} <= {low - 1}", truth=False)] * (low > 1)
-        conditions.append(Condition(f"{axis} <= {high}"))
-    if conditions := list(dict.fromkeys(conditions)):
-        trials.close()
-        add_checks(model := ir.load(candidate.files[0], "protobuf"), trials.signature, conditions)
-        candidate = replace(candidate, files=attempts.store(model), results={})
-        del model
-    trials.failures(candidate)
-    looped = loop.verify(trials.file_of(candidate)) if loop else Verification(())
-    trials.close()
-
-    report = _report(trials, findings, candidate, conditions)
-    if failed := [one for one in report.probes if one.result == "failed"]:
-        cause = f"With its checks built in, the file fails at {failed[0].sizes}: {failed[0].note}"
-        return replace(report, findings=[*findings, finding("export-failed", cause)])
-    report = replace(report, probes=[*report.probes, *map(ProbeResult.of, looped.results)])
-    if looped.failures:
-        probe, note = looped.failures[0].probe, brief(looped.failures[0].judgement.note)
-        cause = f"Single calls match, but in {probe}, counting the outputs of all calls, {note}"
-        return replace(report, findings=[finding("export-loop", cause), *findings])
-    usual = [p for p in candidate.results if p.kind in (None, Kind.LIKE)]
-    if sum(bool(candidate.stopped_by(probe)) for probe in usual) > len(usual) / 2 - 0.5:
-        return report  # a file that refuses most inputs like the example is of no use
-    matched = [one for one in candidate.results.values() if one.outcome is Outcome.MATCHED]
-    if Verification(tuple(matched)).proves_nothing:
-        return replace(report, findings=[_weak_reference("ties or rounding decide the outputs")])
-    return replace(
-        report,
-        verdict="restricted" if is_restricted else "verified",
-        files=publish(candidate.files, path),
-        repairs=candidate.repairs,
-        conditions=list(dict.fromkeys(map(str, [*candidate.guards, *conditions]))),
-        notes=candidate.notes + report.notes,
-    )
 
 
 @contextlib.contextmanager
@@ -227,7 +129,11 @@ def verified_export(
     first, *more = map_tensors([example, *more_examples], lambda tensor: tensor.detach().cpu())
     model, unwrapped = plain_copy(model)
 
-    with staging_folder(path) as folder, torch.random.fork_rng(devices=[]):
+    with (
+        staging_folder(path) as folder,
+        torch.random.fork_rng(devices=[]),
+        left_as_found(model) as as_found,
+    ):
         found = FreeAxes()
         try:
             if dynamic == "auto":
@@ -246,16 +152,21 @@ def verified_export(
             tell(None, "probing the eager model")
             with _running_the_examples():
                 trials = Trials(Eager(model, signature), examples, ranges or {}, tell)
-                obstacle = _probe(trials)
+                obstacle = _probe(trials, as_found)
                 loop = Loop(trials.eager, state, ranges) if state and not obstacle else None
                 for name, inputs in loop.inputs_met() if loop else ():
                     trials.maker.add_given(name, inputs)
         except UnsupportedOutput as error:
             return Report("refused", findings=[finding("export-output-type", str(error))])
         if obstacle:
-            return _report(trials, [obstacle])
+            return refusal(trials, [obstacle])
         attempts = Attempts(trials, folder, path.name, time_limit)
-        report = _conclude(Search(attempts).run(exporters), attempts, loop, path)
+        choice = Search(attempts).run(exporters)
+        # The search may have found inputs for a rare path, on which the model remembers.
+        takers = [*dict.fromkeys([trials.example, *attempts.takers])]
+        if takers[1:] and (kept := find_state(trials.eager, takers, as_found)):
+            return refusal(trials, [state_finding(kept, signature)])
+        report = conclude(choice, attempts, loop, path)
         return replace(
             report,
             repairs=(unwrapped + report.repairs) * bool(report.files),

@@ -56,7 +56,7 @@ class Setting:
             self.namespaces[id(frame.f_globals)] = frame.f_globals
 
     def could_stay(self, frame: FrameType) -> None:
-        """A number leaves the graph at `frame`. If a function with a stand-in takes it, it need not."""
+        """A number leaves the graph at `frame`, which a stand-in may be able to prevent."""
         if NAMES.intersection(frame.f_code.co_names):
             self.needs_stand_ins(frame)
 
@@ -108,7 +108,9 @@ class Decider:
             self._setting.could_stay(frame)
         found = value_of(tensor) if has_values and asked is not Asked.VALUES else 0
         found = int(bool(found) if is_truth else found)
-        if _TORCHS_CHECKS.match(frame.f_code.co_name) and not in_model_code(frame.f_code.co_filename):
+        if _TORCHS_CHECKS.match(frame.f_code.co_name) and not in_model_code(
+            frame.f_code.co_filename
+        ):
             return found
         if origin.formula and is_truth:
             text = origin.formula if tensor.dtype == torch.bool else f"{origin.formula} != 0"
@@ -127,6 +129,8 @@ class Decider:
         if len(self.run.decisions) >= MOST_DECISIONS:  # a loop may never end once it is forced
             raise RuntimeError(f"Python decides more than {MOST_DECISIONS} times in one call")
         answer = self._script.get(key, found)
+        if has_values and answer != found and origin.by_count and not is_truth:
+            raise RuntimeError("forcing a count would not change how many elements there are")
         if origin.is_number and asked is Asked.INTEGER and not tensor.is_floating_point():
             origin.known = answer
         self.run.decisions.append(
@@ -138,6 +142,7 @@ class Decider:
                 is_own(frame),
                 is_forced=has_values and answer != found,
                 by_count=origin.by_count,
+                by_sizes=origin.by_sizes,
                 if_empty=origin.if_empty if is_truth else None,
                 selection=origin.selection,
                 choices=2 if tensor.dtype == torch.bool else origin.choices,

@@ -5,6 +5,7 @@ Paths repeat the steps that came before they parted. Equal steps are recognised 
 
 import hashlib
 import itertools
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from .paths import DIFFERS, Path, Turn, paths_in
 from .records import Asked, Guard
 
 Scope = ChainMap[ir.Value, ir.Value]
+_MAY_NOT_BE_RESHAPED = re.compile("Constant$|Sequence|Optional|If|Loop|Identity")
 
 
 def _digest(tensor: ir.TensorProtocol) -> tuple[Any, ...]:
@@ -24,7 +26,7 @@ def _digest(tensor: ir.TensorProtocol) -> tuple[Any, ...]:
 
 
 def share_weights(model: ir.Model, pool: dict[Any, ir.TensorProtocol]) -> ir.Model:
-    """Let `model` hold the tensors of `pool` where it has equal ones, so that paths cost no memory."""
+    """Give `model` the tensors of `pool` where it has equal ones, so that memory holds one."""
     for value in model.graph.initializers.values():
         if value.const_value is not None:
             value.const_value = pool.setdefault(_digest(value.const_value), value.const_value)
@@ -189,7 +191,19 @@ class _Joiner:
         met, *others = (self._is(turn, answer, graph, scope) for answer in kept)
         for other in others:
             met = nodes.add("Or", met, other)
-        return [nodes.check(met, str(guard))]
+        zero = nodes.check(met, str(guard))
+        if guard.why:
+            self._wait_for(zero, turn, nodes, scope)
+        return [zero]
+
+    def _wait_for(self, zero: ir.Value, turn: Turn, nodes: Nodes, scope: Scope) -> None:
+        """Hold back the steps after a guard, which might fail first and not name the line."""
+        later = set().union(*(self._needs[path] for path in self._paths(turn)))
+        waiting = self._steps.in_order(node for node in later if node.outputs[0] not in scope)
+        read = (self._steps.same[value] for node in waiting for value in _reads(node))
+        for value in dict.fromkeys(value for value in read if value in scope):
+            if not (maker := value.producer()) or not _MAY_NOT_BE_RESHAPED.search(maker.op_type):
+                scope[value] = self._result(nodes.after([zero], scope[value]), value)
 
     def _fork(self, turn: Turn, kept: list[int], graph: ir.Graph, scope: Scope) -> list[ir.Value]:
         ways = [turn.ways[answer] for answer in kept]

@@ -11,7 +11,7 @@ from ...compare_models import map_tensors, tensors_in
 from .origins import Origin, Origins, operands_in
 from .untraced import shape_of
 
-_NOT_IN_PLACE = {
+_NOT_IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div,
     "__idiv__": torch.div, "floor_divide_": torch.floor_divide, "__ifloordiv__": torch.floor_divide,
     "remainder_": torch.remainder, "__imod__": torch.remainder, "pow_": torch.pow,

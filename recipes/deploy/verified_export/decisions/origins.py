@@ -16,7 +16,9 @@ from .untraced import shape_of
 COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ONLY_THE_FIRST = {"to", "type_as", "type"}
 _SELECTS = {"nonzero", "argwhere", "masked_select"}
-_COUNTS = {"unique", "unique_consecutive", "bincount", "nms", "repeat_interleave"}
+_COUNTS = {"unique", "unique_consecutive", "bincount", "nms"}
+_FACTORIES = {"arange", "zeros", "ones", "full", "empty", "eye"}
+_RESIZES = {"topk", "narrow", "pad", "cat", "repeat", "tile", "expand", "one_hot"}
 _KEEPS_THE_SHAPE = ("index_add", "index_copy", "index_put", "index_fill", "scatter", "masked_sc")
 _SAME_NUMBERS = {
     "item",
@@ -40,6 +42,8 @@ class Origin:
 
     formula: str | None = None
     """For a size, under the legacy exporter: how it follows from the free axes."""
+    by_sizes: bool = False
+    """It depends on the input's sizes, and not on its values."""
     is_number: bool = False
     """It stands in for a Python number."""
     counted: frozenset[int] = frozenset()
@@ -57,6 +61,9 @@ class Origin:
     symbol: Any = None
     """Under the default exporter: the symbolic size that it stands for."""
     serial: int = field(default_factory=lambda: next(_serials))
+
+
+_FIXED = Origin(by_sizes=True)
 
 
 def operands_in(tree: Any) -> list[Tensor]:
@@ -80,8 +87,8 @@ def _cuts(index: Any) -> bool:
 
 class Origins:
     def __init__(self) -> None:
-        self._known: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._aliases: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._known: Any = WeakIdKeyDictionary()
+        self._aliases: Any = WeakIdKeyDictionary()
 
     def __setitem__(self, tensor: Tensor, origin: Origin) -> None:
         self._known[tensor] = origin
@@ -117,30 +124,27 @@ class Origins:
 
     def _counted(self, name: str, args: Sequence[Any], output: Tensor) -> frozenset[int]:
         """An axis is left out only if an operand's fixed axis, or a number, accounts for it."""
-        operands = [(one, self.of(one)) for one in operands_in(args)]
-        sizes_it = any(o and o.formula is None and _is_size(t) for t, o in operands[1:])
-        sizes_it |= name in ("arange", "zeros", "ones", "full", "empty", "eye") and any(
-            o and o.formula is None for _, o in operands
-        )
-        is_new = bool(self._mask_of(name, args)) or (name in _COUNTS and _counts(name, args))
-        is_new |= name == "one_hot" and len(args) == 1
-        counted = [(t, o.counted) for t, o in operands if o and o.counted]
-        if not (is_new or sizes_it or counted):
+        operands = [(one, self.of(one) or _FIXED) for one in operands_in(args)]
+        # The first operand of a method is what is resized, and no size itself.
+        arguments = operands[name not in _FACTORIES :]
+        is_sized = any(not origin.by_sizes and _is_size(one) for one, origin in arguments)
+        is_new = bool(self._mask_of(name, args)) or _counts(name, args)
+        counted = [(one, origin.counted) for one, origin in operands if origin.counted]
+        if not (is_new or is_sized or counted):
             return frozenset()
         if name.startswith(_KEEPS_THE_SHAPE):
-            return (operands[0][1] or Origin()).counted
-        shape, fixed = shape_of(output), Counter(_literals(name, args))
-        if name in _SELECTS or name == "where" and len(args) == 1:
+            return operands[0][1].counted
+        if is_new and name in (*_SELECTS, "where"):
             return frozenset({0})
+        shape, fixed = shape_of(output), Counter(_literals(name, args))
         for tensor, origin in operands:
-            free = origin.counted if origin else ()
-            fixed |= Counter(n for i, n in enumerate(shape_of(tensor)) if i not in free)
+            fixed |= Counter(n for i, n in enumerate(shape_of(tensor)) if i not in origin.counted)
         lengths, seen = {shape_of(t)[i] for t, axes in counted for i in axes}, Counter(shape)
-        found = {i for i, n in enumerate(shape) if n in lengths or seen[n] > fixed[n]}
-        reduces = counted and len(shape) < len(shape_of(counted[0][0])) + bool(name == "matmul")
-        if not found and (is_new or name == "getitem" and _cuts(args[1]) or _may_resize(name)):
-            found = set(range(len(shape))) if is_new or not reduces else found
-        return frozenset(found)
+        found = frozenset(i for i, n in enumerate(shape) if n in lengths or seen[n] > fixed[n])
+        # Here some axis must follow the values, and its length matches a fixed one by chance.
+        must_vary = is_new or _resizes(name) or (name == "getitem" and _cuts(args[1]))
+        is_reduced = not is_new and any(len(shape) < len(shape_of(t)) for t, _ in counted[:1])
+        return found or frozenset(range(len(shape)) if must_vary and not is_reduced else ())
 
     def _emptiness(self, name: str, args: Sequence[Any], origin: Origin) -> Origin:
         first = self.of(args[0]) if args else None
@@ -181,15 +185,18 @@ class Origins:
         sources = [origin for origin in map(self.of, operands_in(read)) if origin]
         if not sources:
             return
+        by_sizes = all(one.by_sizes for one in sources)
         operands = {id(tensor) for tensor in operands_in(everything)}
         for output in operands_in(args[0] if name in ("setitem", "set") else result):
             if id(output) in operands:
                 if name not in _SAME_NUMBERS | _ONLY_THE_FIRST:
                     before = self.of(output) or Origin()
-                    self[output] = Origin(counted=before.counted, selection=before.selection)
+                    self[output] = Origin(
+                        by_sizes=by_sizes, counted=before.counted, selection=before.selection
+                    )
                     self._known.setdefault(self._owner(output), Origin())
                 continue
-            origin = Origin(counted=self._counted(name, everything, output))
+            origin = Origin(by_sizes=by_sizes, counted=self._counted(name, everything, output))
             origin.by_count = any(one.by_count for one in sources) and not shape_of(output)
             origin.choices = self._choices(name, args, [*everything, None][1], output)
             if origin.counted:
@@ -203,16 +210,20 @@ def _is_size(tensor: Tensor) -> bool:
 
 
 def _counts(name: str, args: Sequence[Any]) -> bool:
-    return name != "repeat_interleave" or any(shape_of(t) for t in operands_in(args[1:] or args))
+    """Whether the operation sizes its result by values, other than through a mask."""
+    if name == "repeat_interleave":
+        return any(map(shape_of, operands_in(args[1:] or args)))
+    return name in _COUNTS or (name == "one_hot" and len(args) == 1)
 
 
-def _may_resize(name: str) -> bool:
-    sized = ("topk", "narrow", "pad", "cat", "repeat", "tile", "expand", "one_hot", "arange", "eye")
-    return name in sized or name.removeprefix("new_") in ("zeros", "ones", "full", "empty")
+def _resizes(name: str) -> bool:
+    return name in _RESIZES or name.removeprefix("new_") in _FACTORIES
 
 
 def _literals(name: str, args: Sequence[Any]) -> list[int]:
     """The sizes that a call states, and the 1 of a new axis."""
-    stated = name in ("view", "reshape", "expand") or _may_resize(name) and name != "topk"
+    stated = name in ("view", "reshape", "expand") or (
+        _resizes(name) and name not in ("topk", "narrow")
+    )
     flat = [n for one in args for n in (one if isinstance(one, tuple | list) else [one])]
     return [1] * 8 + [n for n in flat if type(n) is int and stated]

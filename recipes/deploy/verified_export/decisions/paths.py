@@ -21,6 +21,8 @@ BEYOND_THE_LIMIT = f"a file holds at most {MOST_PATHS} paths"
 OUT_OF_TIME = "the time limit came first"
 UNTRACED = "the other way could not be traced"
 UNREACHED = "no input was found that leads the other way, and the model fails when it is forced to"
+STORES = "the other way, which no probe takes, stores something that a later call may read"
+OTHER_OUTPUTS = "the other way returns other kinds of outputs, such as None"
 DIFFERS = "the trace of the other way does not match the model"
 ANY_NUMBER = "each number needs a path of its own"
 
@@ -105,7 +107,7 @@ class Exploration:
         if not run.follows(script):
             return UNREACHED
         if run.ending is Ending.RETURNED:
-            return run.answers
+            return STORES if self._rehearsals.stores_more(at, script) else run.answers
         why, later = "" if run.ending is Ending.RAISED else UNREACHED, dict(script)
         for decision in (one for one in run.decisions if one.key not in script):
             if not depth or decision.asked is not Asked.TRUTH:
@@ -127,14 +129,10 @@ class Exploration:
                 )
                 self._trials.maker.add_constants(usage, sizes=False)
 
-    def _attempts(
-        self, first: Path, turn: Turn, answer: int
-    ) -> Iterator[tuple[Probe, Script] | str]:
+    def _attempts(self, turn: Turn, answer: int) -> Iterator[tuple[Probe, Script] | str]:
         """Inputs that may give this way's trace, the most faithful first."""
-        at, script = first.at, turn.before | {turn.decision.key: answer}
-        # A forced count would not change how many elements there are.
-        can_force = not (turn.decision.by_count and turn.decision.asked is Asked.INTEGER)
-        forced = self._lasting(at, script) if can_force else UNREACHED
+        at, script = paths_in(turn)[0].at, turn.before | {turn.decision.key: answer}
+        forced = self._lasting(at, script)
         if forced != "":
             self._look_for_inputs(at, script)
             probes = sorted(self._trials.probes, key=lambda p: (p.sizes != at.sizes, p.foreign))
@@ -145,10 +143,12 @@ class Exploration:
 
     def _way(self, first: Path, turn: Turn, answer: int) -> Turn | Path | str:
         expected = [*turn.before.items(), (turn.decision.key, answer)]
-        for attempt in self._attempts(first, turn, answer):
+        for attempt in self._attempts(turn, answer):
             if isinstance(attempt, str):
                 return attempt
             path = self._trace(*attempt)
+            if path and _output_types(path) != _output_types(first):
+                return OTHER_OUTPUTS
             if path and _fits(path, first, expected):
                 return self._grown(path, len(expected))
         return UNTRACED
@@ -171,22 +171,22 @@ class Exploration:
             turn, answer = way
             if not (is_full or is_late):
                 turn.ways[answer] = self._way(first, turn, answer)
-            elif self._lasting(first.at, turn.before | {turn.decision.key: answer}) == "":
+            elif (
+                self._lasting(paths_in(turn)[0].at, turn.before | {turn.decision.key: answer}) == ""
+            ):
                 turn.ways[answer] = ""
             elif not is_full:
                 turn.ways[answer] = OUT_OF_TIME
         return tree
 
 
+def _output_types(path: Path) -> list[object]:
+    outputs = list(path.model.graph.outputs)
+    return [value.dtype for value in outputs[: len(outputs) - len(path.decisions)]]
+
+
 def _fits(path: Path, first: Path, expected: Sequence[tuple[object, int]]) -> bool:
     """Whether `path` went the way that was asked, and can share a file with `first`."""
-
-    def types(one: Path) -> list[object]:
-        outputs = list(one.model.graph.outputs)
-        return [value.dtype for value in outputs[: len(outputs) - len(one.decisions)]]
-
-    return (
-        list(path.script.items())[: len(expected)] == list(expected)
-        and types(path) == types(first)
-        and all(condition.holds(first.at.sizes) for condition in path.assumed if condition.is_own)
+    return list(path.script.items())[: len(expected)] == list(expected) and all(
+        condition.holds(first.at.sizes) for condition in path.assumed if condition.is_own
     )

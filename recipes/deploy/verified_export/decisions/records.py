@@ -45,6 +45,8 @@ class Decision:
     """The values gave another answer."""
     by_count: bool = False
     """It depends on how many elements a selection kept."""
+    by_sizes: bool = False
+    """It depends on sizes alone, though by no known formula."""
     if_empty: bool | None = None
     """If it only asks whether a selection is empty: the answer when that is so."""
     selection: int | None = field(default=None, compare=False)
@@ -81,6 +83,8 @@ class Run:
     comparisons: Counter[Comparing] = field(default_factory=Counter)
     sizes: dict[Key, tuple[int, ...]] = field(default_factory=dict)
     """What each look at a shape gave."""
+    written: frozenset[object] = frozenset()
+    """Where the model stored something that outlives the call. It is kept only with a script."""
     ending: Ending = Ending.RETURNED
 
     @property

@@ -2,7 +2,6 @@
 
 import contextlib
 import dis
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,11 +10,22 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from ...compare_models import Eager, Probe, Signature, Tensors, outputs_of, tensors_in
+from ...compare_models import (
+    Eager,
+    Probe,
+    Signature,
+    Tensors,
+    is_users_file,
+    outputs_of,
+    tensors_in,
+)
 from ...onnx_export import quietly
 from ..repairs import Repairs
 from ..sizes.formulas import fit_formulas
+from ..state import cells_of, left_as_found
+from ..tracing.deadline import deadline
 from ..trials import Trials
+from .containing import Stopped
 from .deciding import Setting
 from .records import Ending, Run, Script
 from .sealed import Opened
@@ -40,7 +50,8 @@ class _Scripted(nn.Module):
     def __init__(self, model: nn.Module, signature: Signature, watch: Callable[[], Watch]) -> None:
         super().__init__()
         self.model, self._watch = model, watch
-        self._call = lambda model, tensors: signature.call(model, tensors)  # and is never copied
+        # A function is shared by copies of this module, and the signature's tensors with it.
+        self._call: Callable[..., Any] = lambda *args: signature.call(*args)
 
     def forward(self, *args: Any, **named: Any) -> Tensors:
         watch, tensors = self._watch(), tensors_in([args, named])
@@ -49,34 +60,33 @@ class _Scripted(nn.Module):
         return watch.plain(outputs)
 
 
-def _is_deliberate(error: Exception) -> bool:
-    """Whether a `raise` or an `assert` made it, and no operator that met the wrong values."""
+def _is_deliberate(error: Exception, script: Script) -> bool:
+    """Whether the code that decided raised it, and not something that met the wrong values."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    if last is None or dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS":
-        return False
-    inside_an_operator = any(
-        frame.f_code.co_name == "__torch_function__"
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-    return not inside_an_operator
+    if last is None or isinstance(error, Stopped):
+        return True
+    code = last.tb_frame.f_code
+    is_raise = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_raise and any(key.file == code.co_filename for key in script)
 
 
 class Rehearsals:
     """With `as_legacy`, the runs are under the legacy tracer, which libraries ask about."""
 
-    def __init__(self, trials: Trials, setting: Setting, as_legacy: bool) -> None:
+    def __init__(
+        self, trials: Trials, setting: Setting, as_legacy: bool, time_limit: float
+    ) -> None:
+        self._time_limit = time_limit
         self._trials, self.setting, self._as_legacy = trials, setting, as_legacy
         self._runs: dict[Any, Run] = {}
 
-    def _call(self, probe: Probe, watch: Watch) -> None:
-        eager = self._trials.eager
-        model, inputs = eager.fresh(), probe.make()
+    def _call(self, model: nn.Module, probe: Probe, watch: Watch) -> None:
+        eager, inputs = self._trials.eager, probe.make()
         if not self._as_legacy:
             eager.run(inputs, model=_Scripted(model, eager.signature, lambda: watch))
             return
-        model = Repairs("legacy").prepare(model).requires_grad_(False)
         scripted = _Scripted(model, eager.signature, lambda: watch)
 
         def traced(*tensors: Tensor) -> None:
@@ -88,20 +98,41 @@ class Rehearsals:
             mock.patch.object(torch.onnx, "is_in_onnx_export", lambda: True),
         ):
             copies = tuple(tensor.clone() for tensor in inputs.values())
-            torch.jit.trace(traced, copies, check_trace=False)  # type: ignore[no-untyped-call]
+            torch.jit.trace(traced, copies, check_trace=False)
 
-    def _rehearse(self, probe: Probe, script: Script, setting: Setting) -> Run:
-        """A run may show that a module needs stand-ins, or that an array is read. Then it is redone."""
+    def _watched(self, probe: Probe, watch: Watch, is_undone: bool) -> None:
+        model = self._trials.eager.fresh()
+        if self._as_legacy:
+            model = Repairs("legacy").prepare(model).requires_grad_(False)
+        if not is_undone:
+            self._call(model, probe, watch)
+            return
+        with left_as_found(model) as found:
+            with deadline(self._time_limit):
+                self._call(model, probe, watch)
+            watch.run.written = frozenset(found.changes(cells_of(model)))
+
+    def stores_more(self, probe: Probe, script: Script) -> bool:
+        """Whether the model, when forced, stores something that it otherwise leaves alone."""
+        written = self.run(probe, script).written
+        return (
+            bool(written) and not written <= self._rehearse(probe, {}, self.setting, True).written
+        )
+
+    def _rehearse(
+        self, probe: Probe, script: Script, setting: Setting, is_undone: bool = False
+    ) -> Run:
+        """A run is redone if it shows that a module needs stand-ins, or that an array is read."""
         while True:
             self._trials.tell(None, "")
             learnt, watch = (len(setting.namespaces), len(setting.opened)), Watch(setting, script)
             try:
                 with quietly():
-                    self._call(probe, watch)
+                    self._watched(probe, watch, is_undone or bool(script))
             except Opened as opened:
                 setting.opened.add(opened.args[0])
             except Exception as error:  # the model's own, or an operator's
-                watch.run.ending = Ending.RAISED if _is_deliberate(error) else Ending.BROKE
+                watch.run.ending = Ending.RAISED if _is_deliberate(error, script) else Ending.BROKE
                 setting.opened.update(array.made_at for array in watch.sealed[-1:])
             if learnt == (len(setting.namespaces), len(setting.opened)):
                 return watch.run
@@ -122,7 +153,7 @@ class Rehearsals:
         return (p for p, run in runs if run.ending is Ending.RETURNED and run.follows(script))
 
     def measure_sizes(self, at: Probe, script: Script) -> bool:
-        """Learn the formula of each size that the model looks at on this path. True if one is new."""
+        """Learn the formula of each size that this path looks at. True if one is new."""
         known = self.setting.formulas
         if not self._as_legacy or not at.sizes:
             return False
@@ -131,14 +162,15 @@ class Rehearsals:
         plain = (probe for probe in reversed(self._trials.probes) if not probe.foreign)
         by_sizes = {tuple(probe.sizes.values()): probe for probe in plain}
         others = sorted(by_sizes.values(), key=lambda probe: probe.volume)
-        nearest = sorted(others, key=lambda probe: abs(probe.volume - at.volume))[:4]
-        ends = [
-            pick(others, key=lambda p: p.sizes[axis]) for axis in at.sizes for pick in (min, max)
-        ]  # noqa: B023
-        spread = others[:: len(others) // _MEASURED_SIZES + 1]
         unmeasured = replace(self.setting, formulas=None)
         first = self._rehearse(at, script, unmeasured)
-        chosen = dict.fromkeys([*nearest, *ends, *spread] if first.sizes else [])
+        # A formula may choose between the user's branches, and so is held to more sizes.
+        count = _MEASURED_SIZES * (5 if any(is_users_file(key.file) for key in first.sizes) else 1)
+        chosen = sorted(others, key=lambda probe: abs(probe.volume - at.volume))[:4]
+        for axis in at.sizes:
+            along = sorted((probe.sizes[axis], index) for index, probe in enumerate(others))
+            chosen += [others[along[0][1]], others[along[-1][1]]]
+        chosen = [*dict.fromkeys(chosen + others[:: len(others) // count + 1])] * bool(first.sizes)
         runs = [(p.sizes, self._rehearse(p, script, unmeasured).sizes) for p in chosen]
         found = fit_formulas([(at.sizes, first.sizes), *runs])
         self.setting.formulas = {**(known or {}), **found}

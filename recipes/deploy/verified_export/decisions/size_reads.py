@@ -1,6 +1,8 @@
 """What a look at a tensor's shape gives the model, and what those sizes depend on."""
 
+import functools
 from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -13,6 +15,16 @@ from .records import Asked
 from .untraced import value_of
 
 READS = {"size", "shape", "numel", "nelement", "len"}
+
+
+@functools.lru_cache(1024)
+def _columns(code: CodeType) -> list[int | None]:
+    return [position[3] for position in code.co_positions()]
+
+
+def _column(frame: FrameType) -> int | None:
+    """It tells apart the looks on one line, of which a branch may skip some."""
+    return _columns(frame.f_code)[frame.f_lasti // 2]
 
 
 def _is_whole(part: Any) -> bool:
@@ -28,7 +40,7 @@ class SizeReads:
         """A number for a size that is fixed, and None for one that no formula is known to fit."""
         if not self._is_legacy:
             return ["0"] * len(sizes)
-        key, known = self._decider.key("size"), self._setting.formulas
+        key, known = self._decider.key(f"size at {_column(caller())}"), self._setting.formulas
         found = tuple(value_of(size) if isinstance(size, Tensor) else size for size in sizes)
         self._decider.run.sizes[key] = found
         if known is None:
@@ -53,7 +65,7 @@ class SizeReads:
                 symbol=symbol,
             )
         elif isinstance(size, Tensor) and not (formula or "").isdecimal():
-            self._origins[size] = Origin(formula)
+            self._origins[size] = Origin(formula, by_sizes=True)
         return size
 
     def read(self, name: str, func: Callable[..., Any], args: Any, named: dict[str, Any]) -> Any:
@@ -73,8 +85,8 @@ class SizeReads:
     def count_pieces(self, tensor: Tensor, axis: int, pieces: int) -> None:
         """Python learns a length from how many pieces `tensor` is cut into."""
         of, (formula,) = self._origins.of(tensor) or Origin(), self._formulas([pieces])
-        if formula is None or axis % tensor.dim() in of.counted:
-            size = self._marked(tensor.size(axis), of, None, True)
+        if (is_counted := axis % tensor.dim() in of.counted) or formula is None:
+            size = self._marked(tensor.size(axis), of, None, is_counted)
             self._decider.decide(size, Asked.INTEGER)
         elif not formula.isdecimal():
             self._decider.pin(formula, pieces)

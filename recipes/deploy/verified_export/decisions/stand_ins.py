@@ -21,7 +21,8 @@ from .numbers import Numbers
 Namespace = dict[str, Any]
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
 _ROUNDING = ("ceil", "floor", "trunc")
-_MATHS = (*_ROUNDING, "sqrt", "exp", "log", "log2", "log10", "tanh", "sin", "cos")
+_TESTS = ("isnan", "isinf", "isfinite")
+_MATHS = (*_ROUNDING, *_TESTS, "sqrt", "exp", "log", "log2", "log10", "tanh", "sin", "cos")
 NAMES = {"int", "float", "len", "min", "max", "round", *_MATHS}
 
 
@@ -45,7 +46,7 @@ def _number_type(kind: type, numbers: Numbers) -> type:
             if len(args) == 1 and numbers.is_live(args[0]):
                 return numbers.number(args[0], dtype)
             if len(args) == 1 and isinstance(args[0], _SYMBOLS):
-                return symbolic(args[0])  # type: ignore[no-untyped-call]
+                return symbolic(args[0])
             return kind(*args, **named)
 
         def __instancecheck__(cls, value: Any) -> bool:
@@ -74,7 +75,9 @@ def _length(numbers: Numbers, value: Any) -> Any:
 def _extreme(numbers: Numbers, name: str, *args: Any, **named: Any) -> Any:
     values = args[0] if len(args) == 1 and type(args[0]) in (tuple, list, torch.Size) else args
     live = [numbers.is_live(one) and not one.dim() for one in values]
-    plain = [type(one) in (int, float) or torch.is_tensor(one) and not one.dim() for one in values]
+    plain = [
+        type(one) in (int, float) or (torch.is_tensor(one) and not one.dim()) for one in values
+    ]
     if named or len(values) < 2 or not any(live) or not all(plain):
         return getattr(builtins, name)(*args, **named)
     tensors = [one for one in values if isinstance(one, Tensor)]
@@ -104,12 +107,14 @@ def _round(numbers: Numbers, *args: Any, **named: Any) -> Any:
 
 
 def _maths(numbers: Numbers, module: ModuleType, name: str, *args: Any, **named: Any) -> Any:
-    value = args[0] if len(args) == 1 and not named else None
+    value: Any = args[0] if len(args) == 1 and not named else None
     if isinstance(value, _SYMBOLS) and name in (*_ROUNDING, "sqrt"):
         return value**0.5 if name == "sqrt" else getattr(math, name)(value)
     if not numbers.is_live(value) or (module is np and value.dim()):
         return getattr(module, name)(*args, **named)
     result = getattr(torch, name)(numbers.number(value, torch.float64))
+    if name in _TESTS:
+        return bool(result)
     return numbers.number(result, torch.int64 if module is math and name in _ROUNDING else None)
 
 

@@ -15,11 +15,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from ...compare_models import Tensors, in_model_code, tensors_in
 from ..sizes.conditions import Question
 from ..sizes.formulas import formula_after
+from .containing import contained
 from .deciding import Decider, Setting, caller, is_own, site_of
 from .numbers import Numbers
 from .origins import COMPARISONS, Origin, Origins, operands_in
@@ -69,7 +71,7 @@ class Watch(TorchFunctionMode):
         ask: Callable[[Question], object] = lambda question: None,
     ) -> None:
         super().__init__()
-        self._setting, self._origins = setting, Origins()
+        self._setting, self._origins, self._may_force = setting, Origins(), bool(script)
         self._decider = Decider(self._origins, setting, script, ask)
         self._numbers = Numbers(self._origins)
         self.sealed: list[Sealed] = []
@@ -88,8 +90,14 @@ class Watch(TorchFunctionMode):
             self._origins[tensor] = Origin()
         self._sizes = SizeReads(self._origins, self._setting, self._decider)
         namespaces = self._setting.namespaces.values() if self._setting.stands_in else ()
+        safely = contained(lambda: any(one.is_forced for one in self.run.decisions))
         try:
-            with standing_in(namespaces, self._numbers), self._seeing_past_the_mode(), self:
+            with (
+                safely if self._may_force else contextlib.nullcontext(),
+                standing_in(namespaces, self._numbers),
+                self._seeing_past_the_mode(),
+                self,
+            ):
                 yield
         finally:
             for array in self.sealed:
@@ -109,8 +117,9 @@ class Watch(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _seeing_past_the_mode(self) -> Iterator[None]:
-        """No mode is told of `hash(tensor)`, or of what goes on in a scripted function."""
-        stock_hash, stock_call = Tensor.__hash__, torch.ScriptFunction.__call__
+        """No mode is told of `hash`, of a symbolic `tolist`, or of a scripted function's steps."""
+        stock_hash: Callable[[Tensor], int] = Tensor.__hash__
+        stock_call = torch.ScriptFunction.__call__
 
         def hashed(tensor: Tensor) -> int:
             if not in_model_code(sys._getframe(1).f_code.co_filename):
@@ -130,6 +139,7 @@ class Watch(TorchFunctionMode):
 
         with (
             mock.patch.object(Tensor, "__hash__", hashed),
+            mock.patch.object(FakeTensor, "tolist", Tensor.tolist),
             mock.patch.object(torch.ScriptFunction, "__call__", called),
         ):
             yield
@@ -248,6 +258,8 @@ class Watch(TorchFunctionMode):
         known = (self._origins.of(args[0]) or Origin()).known if name in COMPARISONS else None
         if known is not None and type(args[1]) in (int, float):
             return COMPARISONS[name](known, args[1])
+        if method == "data":  # the legacy tracer would take it for a constant
+            func = Tensor.detach
         if name in _TESTS:
             return self._test(name, args, named)
         result = self._operate(name, func, args, named)

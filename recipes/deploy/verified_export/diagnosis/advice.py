@@ -5,6 +5,7 @@ import linecache
 from collections.abc import Sequence
 
 from ...compare_models import Finding, Place
+from ..decisions.paths import OTHER_OUTPUTS
 from ..decisions.records import Asked, Guard
 from ..fixes import ADVICE
 
@@ -19,7 +20,12 @@ def _statements_around(place: Place | None) -> list[ast.stmt]:
     statements = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
     around = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
     # A body may stand on the line of its `if`.
-    tests = (i for i, node in enumerate(around) if (getattr(node, "test", node).end_lineno or 0) >= line and isinstance(node, ast.If | ast.While))
+    tests = (
+        i
+        for i, node in enumerate(around)
+        if (getattr(node, "test", node).end_lineno or 0) >= line
+        and isinstance(node, ast.If | ast.While)
+    )
     return around[: next(tests, len(around)) + 1]
 
 
@@ -31,6 +37,16 @@ def only_raises(place: Place | None) -> bool:
     is_call = isinstance(innermost, ast.Expr) and isinstance(innermost.value, ast.Call)
     is_assert = is_call and ast.unparse(innermost).partition("(")[0].endswith(("_assert", "_check"))  # type: ignore[arg-type]
     return is_assert or isinstance(innermost, ast.Assert)
+
+
+def is_whole_check(place: Place | None) -> bool:
+    """Whether each condition on the line, if it fails, is enough to raise that error."""
+    if not only_raises(place):
+        return False
+    check = _statements_around(place)[-1]
+    needs_two = ast.And if isinstance(check, ast.If) else ast.Or
+    parts = ast.walk(getattr(check, "test", check))
+    return not any(isinstance(part, needs_two | ast.IfExp | ast.Not) for part in parts)
 
 
 def _ends_a_loop(place: Place | None) -> bool:
@@ -62,7 +78,9 @@ def missing_ways(guards: Sequence[Guard]) -> list[Finding]:
     findings = {}
     for guard in reversed([guard for guard in guards if guard.why]):
         decision = guard.decision
-        if decision.asked is Asked.INTEGER:
+        if decision.by_sizes:
+            kind, what = "size", "Python decides here by a size"
+        elif decision.asked is Asked.INTEGER:
             kind = "count" if decision.by_count else "number"
             what = "Python takes a number from a tensor here"
         elif _ends_a_loop(decision.place):
@@ -71,5 +89,6 @@ def missing_ways(guards: Sequence[Guard]) -> list[Finding]:
             kind, what = "selection", "Python decides here by how much a selection kept"
         else:
             kind, what = "branch", "Python decides here by a tensor's values"
+        kind = "outputs" if guard.why == OTHER_OUTPUTS else kind
         findings[decision.where] = _advised(kind, f"{what}, and {guard.why}", decision.place)
     return list(reversed(findings.values()))

@@ -73,7 +73,7 @@ def first_other_turn(eager: Eager, traced: Probe, other: Probe) -> Place | None:
 
 
 def instructions_run(eager: Eager, probe: Probe) -> set[tuple[CodeType, int]]:
-    """The bytecode of the user's own that runs on `probe`. One line may hold both sides of a branch."""
+    """The user's bytecode that runs on `probe`. Lines will not do: one may hold both sides."""
     run: set[tuple[CodeType, int]] = set()
 
     def on_event(frame: FrameType, event: str, _: Any) -> Any:

@@ -122,3 +122,7 @@ def unverified_axis(axis: str, trials: Trials) -> Finding:
     why = "no other size is in its range and fits the memory"
     why = f"the eager model raises {max(errors, key=errors.count)}" if errors else why
     return finding("export-axis-not-verified", f"No probe could vary {axis} from {size}: {why}")
+
+
+def weak_reference(why: str) -> Finding:
+    return finding("export-weak-reference", f"No probe can prove a match: {why}")

@@ -15,10 +15,10 @@ import onnxscript
 from ...compare_models import OnnxFile, Probe
 from ...onnx_export import Exporter, quietly, save
 from ..decisions.deciding import Setting
-from ..decisions.evidence import holds_when_forced, idle_skips, unexported_decision
+from ..decisions.evidence import holds_when_forced, unexported_decision
 from ..decisions.joining import join_paths, share_weights, straight
 from ..decisions.paths import Exploration, Path, Turn, paths_in
-from ..decisions.records import Ending, Script
+from ..decisions.records import Script
 from ..decisions.rehearsals import Rehearsals
 from ..sizes.binding import binding_conditions
 from ..sizes.boundaries import add_boundary
@@ -26,6 +26,7 @@ from ..sizes.conditions import Condition, Question, parse_condition
 from ..sizes.graph_edits import declare_output_shapes, share_tied_weights
 from ..trials import Candidate, Trials
 from .deadline import deadline
+from .settings import settings_to_try
 from .tracer import ExportFailure, Tracer
 
 MOST_INNER_CONDITIONS = 24
@@ -41,7 +42,9 @@ class Attempts:
         self.failures: list[ExportFailure] = []
         self.conditions: dict[str, Condition] = {}
         """What any trace assumed, by source."""
-        self.eager = Rehearsals(trials, Setting(), as_legacy=False)
+        self.eager = Rehearsals(trials, Setting(), False, time_limit)
+        self.takers: list[Probe] = []
+        """For each path, a probe that takes it."""
         self._paths = (folder / str(number) / name for number in itertools.count())
 
     def store(self, model: ir.Model) -> list[pathlib.Path]:
@@ -92,6 +95,11 @@ class Attempts:
     ) -> Candidate:
         """A path that no probe takes is in the file only if it matches the model when forced."""
         trials = self.trials
+        self.takers += (
+            p
+            for path in models
+            for p in itertools.islice(runs.taking(path.script, trials.probes), 1)
+        )
         kept = {
             path: model
             for path, model in models.items()
@@ -108,7 +116,7 @@ class Attempts:
             repairs.append(f"joined {len(kept)} paths under an If at {lines}")
         if forced := sum(not any(runs.taking(path.script, trials.probes)) for path in kept):
             notes.append(
-                f"No probe takes {forced} of the paths, so they were forced in the model and compared."
+                f"No probe takes {forced} of the paths. There the model was forced, and compared."
             )
 
         def along(probe: Probe) -> OnnxFile:
@@ -178,29 +186,11 @@ class Attempts:
             candidate.repairs = [*candidate.repairs, "turned the optimizer off"]
         yield offer({path: path.model for path in paths})
 
-    def _settings(self, exporter: Exporter, at: Probe) -> Iterator[tuple[Setting, bool]]:
-        """Each setting to trace in and whether to watch, for as long as the last one could be to blame."""
-        run, shared = self.eager.run(at), self.eager.setting
-        decides = any(one.is_own for one in run.decisions)
-        if exporter == "dynamo" and not decides:
-            known = len(shared.namespaces)
-            yield shared, False
-            if len(shared.namespaces) == known and not shared.is_own:
-                return
-        if run.ending is Ending.RETURNED:
-            if skips := idle_skips(self.trials, self.eager, at):
-                yield replace(shared, skips=skips), True
-            yield replace(shared), True
-        if (shared.namespaces or shared.opened or run.ending is not Ending.RETURNED) and (
-            decides or exporter == "legacy"
-        ):
-            yield Setting(stands_in=False), True
-
     def export(self, exporter: Exporter, at: Probe) -> Iterator[Candidate]:
         """Candidates that were traced at `at`, the most promising first."""
         self.trials.tell(exporter, f"exporting with the {exporter} exporter: {at}")
-        start = len(self.failures)
-        for setting, is_watched in self._settings(exporter, at):
+        start, is_first = len(self.failures), True
+        for setting, is_watched in settings_to_try(self.trials, self.eager, exporter, at):
             tracer = Tracer(
                 self.trials,
                 exporter,
@@ -212,12 +202,13 @@ class Attempts:
             )
             if setting.stands_in:
                 del self.failures[start:]  # they were of what this setting is to mend
-            runs = Rehearsals(self.trials, setting, as_legacy=exporter == "legacy")
+            runs = Rehearsals(self.trials, setting, exporter == "legacy", self.time_limit)
             last, failed = None, len(self.failures)
-            for last in self._files(tracer, runs, at):  # noqa: UP028
+            for last in self._files(tracer, runs, at):
                 yield last
-            if not setting.stands_in and start < failed:
-                del self.failures[failed:]  # the earlier failure is nearer to the cause
+            if not setting.stands_in and not is_first:
+                del self.failures[failed:]  # what went wrong earlier is nearer to the cause
+            is_first = False
             if any(one.kind == "TimeoutError" for one in self.failures[start:]):
                 return
             if is_watched and last and not self.trials.failure_by_values(last, at):
