@@ -143,6 +143,9 @@ class Flow:
         self._bodies: dict[CodeType, list[ast.stmt] | None] = {}
         self._taints: dict[Any, Taint] = defaultdict(Taint)
         self.reads: list[Site] = []
+        self._getters: set[CodeType] = set()
+        """Functions that only return the state."""
+        self._resolved: set[tuple[Site, CodeType]] = set()
         self._grew = False
 
     def reach(self) -> Reach | None:
@@ -155,6 +158,11 @@ class Flow:
                     if code not in self._bodies:
                         self._bodies[code] = _body(code, self._function.scope)
                     if body := self._bodies[code]:
+                        match body:
+                            case [ast.Return(ast.Name() | ast.Attribute() as only)]:
+                                self._getters |= (
+                                    {code} if self._from_sources(only, False) else set()
+                                )
                         self._block(body, bool(self._taints["called", code]))
                     elif line := self._loads_blindly():
                         return Reach((code, line), has_source=False)
@@ -270,6 +278,7 @@ class Flow:
             if (site := (self._code, node.lineno)) not in self._functions[code].callers:
                 self._functions[code].callers.add(site)
                 self._grew = True
+            self._resolved.add((site, code))
             yield code
 
     def _call(self, node: ast.Call, is_statement: bool = False) -> Taint:
@@ -311,7 +320,10 @@ class Flow:
                 receivers = []
             for receiver in receivers:
                 self._assign(receiver, effect, in_place=in_place)
-        return CLEAN if name in _PUT and not callees else _whole(passed, called)
+        result = CLEAN if name in _PUT and not callees else _whole(passed, called)
+        if self._is_new and self._is_new(self._code, _at(node)):
+            callees = [code for code in callees if code not in self._getters]
+        return result.union(*(self._taints["returned", code] for code in callees))
 
     def _assign(self, target: ast.AST, taint: Taint, in_place: bool = False) -> None:
         if not (taint := taint | self._control):
@@ -343,13 +355,18 @@ class Flow:
             case ast.Tuple(parts) | ast.List(parts):
                 for part in parts:
                     self._assign(part, _inside(taint, _ANY))
+            case ast.Call() if self._getters & {*self._callees(target)}:
+                pass
             case ast.Starred(part) | ast.Call(ast.Attribute(part)):
                 self._assign(part, _whole(taint), in_place)
 
     def _return(self, taint: Taint) -> None:
+        self._add(("returned", self._code), taint)
         for caller in self._function.callers if taint else ():
             if caller is None:
                 raise _Reached
+            if (caller, self._code) in self._resolved:
+                continue
             code, line = caller
             while code.co_name in _INLINE and (above := self._functions[code].callers - {None}):
                 code, line = next(filter(None, above))
