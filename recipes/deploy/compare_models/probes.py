@@ -296,6 +296,8 @@ class ProbeMaker:
         example, ends = self.example.sizes, {axis: high for axis, (_, high) in self.ranges.items()}
         least = {axis: self.ranges.get(axis, (1,))[0] for axis in example}
         flat = [next(self._values.changes(kind), None) for kind in (Kind.FLAT, Kind.BRIGHT)]
+        if not any(flat) and any(ends.items() <= probe.sizes.items() for probe in self.accepted):
+            return
         missing, names = set(ends), list(ends)[::-1]  # a batch comes first, and matters least
         groups = [
             group for n in range(len(ends), 0, -1) for group in itertools.combinations(names, n)
