@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 
 from torchbook.content.catalogue import Page, source_of
 from torchbook.why.store import symptoms
@@ -31,6 +32,7 @@ def _tokens(text: str) -> Iterator[str]:
             yield token
 
 
+@cache
 def _stem(word: str) -> str:
     return _ENDING.sub("", word)
 

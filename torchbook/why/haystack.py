@@ -2,8 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Iterator
-from functools import cached_property, reduce
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 from torchbook.why.paste import squeeze, without_digits
@@ -36,6 +36,14 @@ class Phrase(NamedTuple):
             return cls(squeezed, has_digits, allowed, is_literal=True)
         too_short = alone and len(letters) < _SHORTEST_ALONE
         return cls(letters, False, 0 if too_short else len(letters) // _LETTERS_PER_MISTAKE)
+
+
+@cache
+def _pieces(phrase: Phrase) -> dict[int, bytes]:
+    """By where each starts. With the mistakes that are allowed, one of them is whole."""
+    letters, count = without_digits(phrase.letters), phrase.allowed + 1
+    cuts = [len(letters) * n // count for n in range(count + 1)]
+    return {left: letters[left:right] for left, right in itertools.pairwise(cuts)}
 
 
 class Span(NamedTuple):
@@ -87,7 +95,7 @@ class Haystack:
         """For each 8-byte word of a phrase, a bit for each section of the paste that has it."""
         self._found: dict[Phrase, list[Span]] = {}
 
-    def prepare(self, phrases: list[Phrase]) -> None:
+    def prepare(self, phrases: Iterable[Phrase]) -> None:
         """One pass over a long paste that rules out most phrases, each of which would need one."""
         if len(self.letters) <= 10 * TOLERANT_REGION:
             return
@@ -96,6 +104,11 @@ class Haystack:
         for number, section in enumerate(self._sections):
             for word in wanted.intersection(_words(section)):
                 self._sections_with[word] |= 1 << number
+
+    def lacks(self, phrase: Phrase) -> bool:
+        """A quick test for a short paste. It may be false although the phrase is not there."""
+        is_short = len(self.letters) <= 2 * TOLERANT_REGION
+        return is_short and not any(map(self.letters.__contains__, _pieces(phrase).values()))
 
     def find(self, phrase: Phrase) -> list[Span]:
         if phrase not in self._found:
@@ -126,14 +139,12 @@ class Haystack:
         wanted, size, allowed = phrase.letters, len(phrase.letters), phrase.allowed
         if not allowed:
             return
-        # With that many mistakes, one of one more pieces is whole.
-        cuts = [size * n // (allowed + 1) for n in range(allowed + 2)]
         starts = {
             max(found - left - allowed, 0)
-            for left, right in itertools.pairwise(cuts)
-            if wanted[left:right] in self._tolerant_letters
+            for left, piece in _pieces(phrase).items()
+            if piece in self._tolerant_letters
             for region in self._tolerant_regions
-            for found in _occurrences(wanted[left:right], self.letters, *region)
+            for found in _occurrences(piece, self.letters, *region)
         }
         triples = [wanted[i : i + 3] for i in range(size - 2)] if starts else []
         windows = {self.letters[s : s + size + 2 * allowed]: s for s in sorted(starts)[::-1]}

@@ -93,10 +93,14 @@ def _is_spelt_in(signature: Signature, lines: str) -> bool:
 
 def _candidates(paste: Paste) -> Iterator[Match]:
     haystack = Haystack(paste.normalised)
-    haystack.prepare([phrase for _, one, _, _ in _signatures() for phrase in one.phrases])
+    if not haystack.letters:
+        return
+    haystack.prepare(phrase for _, one, _, _ in _signatures() for phrase in one.phrases)
     may_be_cut = not _FULL_STOP.search(paste.text[-_SPELT:])
     by_cause: dict[str, list[tuple[Match, Signature]]] = {}
     for cause, signature, whole, cut in _signatures():
+        if not signature.may_be_in(haystack):
+            continue
         found = [Match(cause, whole, span) for span in signature.whole(haystack)]
         if may_be_cut:
             found += [Match(cause, cut, span) for span in signature.cut_off(haystack)]

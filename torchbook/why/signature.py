@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from torchbook.why.haystack import Haystack, Phrase, Span
 from torchbook.why.paste import without_digits
@@ -49,12 +50,20 @@ class Signature:
     def phrases(self) -> tuple[Phrase, ...]:
         return self.parts + self.required + self.forbidden
 
+    @cached_property
+    def _letters(self) -> bytes:
+        return b" ".join(without_digits(part.letters) for part in self.parts)
+
+    def may_be_in(self, paste: Haystack) -> bool:
+        """It rules out most signatures at a fraction of what `whole` and `cut_off` cost."""
+        return paste.letters[-3:] in self._letters or not any(map(paste.lacks, self.parts))
+
     def whole(self, paste: Haystack) -> Iterator[Span]:
         return (span for span in _chains(self.parts, paste) if self._in_context(span, paste))
 
     def cut_off(self, paste: Haystack) -> Iterator[Span]:
         """Matches of which the end of the paste took less than half, and no literal part."""
-        if not any(paste.letters[-3:] in without_digits(part.letters) for part in self.parts):
+        if paste.letters[-3:] not in self._letters:
             return
         sizes = [len(without_digits(part.letters)) for part in self.parts]
         needed, end = max(_SHORTEST_CUT, sum(sizes) // 2), len(paste.letters)
