@@ -3,6 +3,7 @@
 Nothing here imports Jupyter: the recipe tests run wherever pytest and torch do.
 """
 
+import functools
 import importlib.util
 import os
 import shutil
@@ -27,6 +28,18 @@ ROUNDING = {
     r"differs\s+by\s+up\s+to\s+[^()]+\([^()]+\),\s+which\s+rounding\s+explains": "no difference",
     r"\d[\d.e+-]*(?=\s+is\s+allowed)": "rounding",
 }
+STARTUP = str(Path(__file__).parent / "tests" / "startup")
+# The longest files go first and the quickest last, so that the workers finish together.
+FIRST = (
+    "tests/book/test_copied_recipes.py",
+    "tests/book/test_cause_programs.py",
+    "tests/book/",
+    "tests/torchbook/",
+    "notebooks/deploy/",
+    "tests/pages/",
+    "notebooks/internals/",
+    "notebooks/training/",
+)
 OTHER_GATES = pytest.StashKey[bool]()
 
 if importlib.util.find_spec("torchbook.recipes") is None:  # a checkout that was never installed
@@ -45,13 +58,19 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: set on whatever is skipped without a GPU")
     config.addinivalue_line("markers", "recipe: set on the tests that are copied with a recipe")
     config.addinivalue_line("markers", "program(name): skipped unless this program is on the PATH")
+    if STARTUP not in (path := os.environ.get("PYTHONPATH", "")):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [path, STARTUP]))
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # far fewer page faults
     if getattr(config.option, "nbval_lax", False):
         raise pytest.UsageError("Pages run under strict nbval: use --nbval.")
     if getattr(config.option, "nbval", False):
         config.option.nbval_current_env = True
     if getattr(config.option, "dist", "no") not in ("no", "loadfile"):
         config.option.dist = "loadscope"  # any other mode deals a page's cells to several kernels
+        config.option.loadscopereorder = False  # it would go by the number of tests
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would starve the workers
+        if workers := len(config.option.tx or ()):
+            os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // workers, 1)))
 
 
 class LintError(Exception):
@@ -100,16 +119,29 @@ def _compare_while_gates_agree(cell: Any) -> None:
     cell.compare_outputs = agrees
 
 
+@functools.cache
+def _has_gpu_cells(path: Path) -> bool:
+    return any(need.startswith("gpu") for need in Page(path).needs)
+
+
 def pytest_itemcollected(item: pytest.Item) -> None:
     if hasattr(item, "compare_outputs"):  # a cell under nbval
         _compare_while_gates_agree(item)
     # Recipe tests are copied out of the book, so they say skipif and need no marker of ours.
     reasons = [str(mark.kwargs.get("reason")) for mark in item.iter_markers("skipif")]
-    gated = item.path.suffix == ".ipynb" and any(n[:3] == "gpu" for n in Page(item.path).needs)
+    gated = item.path.suffix == ".ipynb" and _has_gpu_cells(item.path)
     if gated or any(reason.startswith(GPU_REASON) for reason in reasons):
         item.add_marker("gpu")
     if item.path.is_relative_to(RECIPE_TESTS):
         item.add_marker("recipe")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    def turn(item: pytest.Item) -> int:
+        return next(n for n, start in enumerate([*FIRST, ""]) if item.nodeid.startswith(start))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=turn)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -7,6 +7,7 @@ Each program runs in a fork of this process, since importing torch costs more th
 
 import argparse
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -127,6 +128,7 @@ def main() -> int:
         import_openvino()  # a program's plain import would send telemetry
     for module in _PRELOADED.split():
         importlib.import_module(module)
+    gc.freeze()  # or each fork would copy the pages that the collector visits
     results = {one.id: _check(one) for one in executed if not names or names & {one.id, one.topic}}
     failed = [id for id, result in results.items() if result["faults"]]
     if arguments.json:

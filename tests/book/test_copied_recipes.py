@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support import python, torchbook
+from support import ROOT, python, torchbook
 from torchbook.content.recipe_bundle import files_testing, recipes
 from torchbook.files import RECIPE_TESTS
 
@@ -23,7 +23,8 @@ def test_passes_its_tests_with_torchbook_unimportable(name, tmp_path, record_pro
     blocker.mkdir()
     (blocker / "torchbook.py").write_text("raise ImportError('Torchbook is not installed')")
     env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
-    env |= {"PYTHONPATH": str(blocker), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    path = os.pathsep.join([str(blocker), str(ROOT / "tests" / "startup")])
+    env |= {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     assert "not installed" in python("-c", "import torchbook", cwd=project, env=env).stderr
 
     result = python("-m", "pytest", "-q", "-rs", "--strict-markers", cwd=project, env=env)
