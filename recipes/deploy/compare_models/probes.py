@@ -21,7 +21,7 @@ SPARE_WORK, MOST_SPARE_PROBES = 100_000_000, 96
 bytes of activations and in operators, never in seconds, so a busy machine gets the same probes."""
 _ROWS_ALONE, _MOST_GROUPS = 4, 15
 _WITH_NUMBERS = (Kind.AT_CONSTANTS, Kind.MULTIPLES, Kind.ABOVE, Kind.BELOW, Kind.SCALED)
-_SPARE = (Kind.HALVES, Kind.HOLES)
+_SPARE = (Kind.HALVES, Kind.HOLES, Kind.BRIGHT)
 
 Ranges = Mapping[str, tuple[int, int]]
 """{axis: (smallest, largest)}"""
