@@ -8,6 +8,20 @@ from torch import nn
 
 from .trees import leaves
 
+_STOCK = frozenset(vars(nn.Module()))
+
+
+def attributes_of(model: nn.Module) -> list[Any]:
+    """What its modules hold, but for plain values and their many empty tables of hooks."""
+    held = (pair for module in model.modules() for pair in vars(module).items())
+    return [
+        value
+        for name, value in held
+        if not isinstance(value, int | float | str | None)
+        and name != "_modules"
+        and not (name in _STOCK and not value)
+    ]
+
 
 def _held(cell: CellType) -> Any:
     try:
@@ -18,9 +32,8 @@ def _held(cell: CellType) -> Any:
 
 def copy_with_closures(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """As `copy.deepcopy`, but a function that refers to a part of `model` refers to the copy's."""
-    attributes = [value for module in model.modules() for value in vars(module).values()]
-    parts = {id(one) for one in [*model.modules(), *attributes] if one is not None}
-    parts -= {id(one) for one in attributes if isinstance(one, int | float | str | tuple)}
+    attributes = attributes_of(model)
+    parts = {id(one) for one in [*model.modules(), *attributes] if not isinstance(one, tuple)}
     pairs: list[tuple[FunctionType, FunctionType]] = []
     for old in {leaf for _, leaf in leaves(attributes) if isinstance(leaf, FunctionType)}:
         cells = old.__closure__ or ()

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from .closures import copy_with_closures
+from .closures import attributes_of, copy_with_closures
 from .judge import Witness
 from .locate import Recording, Step
 from .rounding import Disturbed, InFloat64, without_tf32
@@ -22,10 +22,6 @@ from .usage import Usage, WritesToWeights, surveying
 
 TRIALS = 24
 KEPT_BYTES, _HEAVY_BYTES = 100_000_000, 20_000_000
-
-
-def _attributes(model: nn.Module) -> list[Any]:
-    return [value for module in model.modules() for value in vars(module).values()]
 
 
 def _weights(model: nn.Module) -> Tensors:
@@ -42,7 +38,7 @@ def _weights(model: nn.Module) -> Tensors:
 def _uncopyable(model: nn.Module) -> Iterator[Any]:
     """Locks, open files and the like."""
     known = [*model.modules(), *model.parameters(), *model.buffers()]
-    for value in _attributes(model):
+    for value in attributes_of(model):
         try:
             copy.deepcopy(value, {id(one): one for one in [*known, *tensors_in(value)]})
         except (TypeError, RuntimeError):
@@ -53,7 +49,7 @@ def shallow_twin(model: nn.Module) -> nn.Module:
     """A deep copy of `model`, except that its weights share their memory with the original's."""
     # A cached activation, or a weight that weight_norm computed, refuses to be copied.
     memo: dict[int, Any] = {
-        id(t): t.detach().clone() for t in tensors_in(_attributes(model)) if not t.is_leaf
+        id(t): t.detach().clone() for t in tensors_in(attributes_of(model)) if not t.is_leaf
     }
     for weight in model.parameters():
         if type(weight) is nn.Parameter:

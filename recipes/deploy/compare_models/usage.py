@@ -1,7 +1,6 @@
 """What a model does with its inputs, which tells what values are worth trying."""
 
 import contextlib
-import cProfile
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -173,7 +172,7 @@ def surveying(inputs: Tensors, weights: list[Tensor]) -> Iterator[Usage]:
         with survey:
             yield survey.usage
     finally:
-        if isinstance(previous, cProfile.Profile):  # it is not callable, as setprofile needs
+        if hasattr(previous, "enable"):  # cProfile's, which is not callable, as setprofile needs
             previous.enable()
         else:
             sys.setprofile(previous)

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from ..compare_models import (
+    Close,
     Eager,
     Fault,
+    Judge,
     Judgement,
     OnnxFile,
     Outcome,
@@ -81,12 +84,19 @@ class Trials:
     def close(self) -> None:
         self._open.clear()
 
+    def _judge(self, candidate: Candidate, probe: Probe) -> Judge:
+        """Once a trace is known to be wrong, few witnesses are heard off its own path."""
+        is_wrong = any(one.judgement.fault is Fault.VALUES for one in candidate.results.values())
+        asked = (one for one in candidate.assumed if one.place and candidate.exporter != "both")
+        if is_wrong and not all(one.holds(probe.sizes) for one in asked):
+            return lambda expected, actual, seen: Close()(expected, actual, islice(seen, 3))
+        return Close()
+
     def fails(self, candidate: Candidate, probe: Probe) -> bool:
         if probe not in candidate.results:
             self.tell(candidate.exporter, "")
-            (candidate.results[probe],) = verify(
-                self.eager, self.file_of(candidate), [probe]
-            ).results
+            file, judge = self.file_of(candidate), self._judge(candidate, probe)
+            (candidate.results[probe],) = verify(self.eager, file, [probe], judge).results
         result = candidate.results[probe]
         if result.outcome is Outcome.MATCHED and not all(
             c.holds(probe.sizes) for c in candidate.binding

@@ -44,6 +44,8 @@ class Setting:
     """The lines that only skip the work on an empty selection, which a file can do all the same."""
     formulas: Mapping[Key, Sequence[str | None]] | None = None
     """For the legacy tracer: what each look at a shape gives. Without them, no size varies."""
+    measured: dict[object, Mapping[Key, Sequence[int]]] = field(default_factory=dict)
+    """The sizes that they were fitted to, by run."""
 
     @property
     def is_own(self) -> bool:

@@ -65,7 +65,8 @@ class Numbers:
         if self.is_arithmetic(name, args):
             if name in ("div", "rdiv", "idiv", "truediv", "rtruediv") or float in map(type, args):
                 args = map_tensors(args, Tensor.double)
-            return _NOT_IN_PLACE.get(getattr(func, "__name__", ""), func)(*args, **named)
+            func = _NOT_IN_PLACE.get(getattr(func, "__name__", "")) or func
+            return func(*args, **named)
         dtype = next((one.dtype for one in others if one.is_floating_point()), torch.float32)
         is_receiver = isinstance(args[0], Tensor) and bool(others) if args else False
 

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ _ONLY_THE_FIRST = {"to", "type_as", "type"}
 _SELECTS = {"nonzero", "argwhere", "masked_select"}
 _COUNTS = {"unique", "unique_consecutive", "bincount", "nms"}
 _FACTORIES = {"arange", "zeros", "ones", "full", "empty", "eye"}
+_AXIS_BY_AXIS = {"cat", "add", "sub", "mul", "div", "clamp", "to", "clone", "linear", "relu"}
 _RESIZES = {"topk", "narrow", "pad", "cat", "repeat", "tile", "expand", "one_hot"}
 _KEEPS_THE_SHAPE = ("index_add", "index_copy", "index_put", "index_fill", "scatter", "masked_sc")
 _SAME_NUMBERS = {
@@ -33,6 +35,7 @@ _SAME_NUMBERS = {
     "view",
 }
 _SAME_NUMBERS |= {"flatten", "getitem", "unbind", "float", "double", "contiguous"}
+_TAKES_THE_SHAPE = re.compile("shape_as_tensor|(zeros|ones|full|empty)_like|new_(zeros|ones|full)")
 _serials = itertools.count()
 
 
@@ -137,6 +140,13 @@ class Origins:
         if is_new and name in (*_SELECTS, "where"):
             return frozenset({0})
         shape, fixed = shape_of(output), Counter(_literals(name, args))
+        if name == "getitem" and isinstance(index := args[1], Tensor | slice):
+            taken = len(shape_of(index)) if _is_mask(index) else 1
+            made = len(shape) - len(shape_of(args[0])) + taken
+            rest = (axis - taken + made for axis in operands[0][1].counted if axis >= taken)
+            return frozenset([*range(made), *rest])
+        if name in _AXIS_BY_AXIS and all(len(shape_of(t)) == len(shape) for t, _ in counted):
+            return frozenset().union(*(axes for _, axes in counted))
         for tensor, origin in operands:
             fixed |= Counter(n for i, n in enumerate(shape_of(tensor)) if i not in origin.counted)
         lengths, seen = {shape_of(t)[i] for t, axes in counted for i in axes}, Counter(shape)
@@ -185,7 +195,12 @@ class Origins:
         sources = [origin for origin in map(self.of, operands_in(read)) if origin]
         if not sources:
             return
-        by_sizes = all(one.by_sizes for one in sources)
+        takes_the_shape = (
+            _TAKES_THE_SHAPE.fullmatch(name)
+            and len(sources) == 1
+            and self.of(args[0] if args else None)
+        )
+        by_sizes = all(one.by_sizes or (takes_the_shape and not one.counted) for one in sources)
         operands = {id(tensor) for tensor in operands_in(everything)}
         for output in operands_in(args[0] if name in ("setitem", "set") else result):
             if id(output) in operands:
@@ -194,7 +209,9 @@ class Origins:
                     self[output] = Origin(
                         by_sizes=by_sizes, counted=before.counted, selection=before.selection
                     )
-                    self._known.setdefault(self._owner(output), Origin())
+                    owner = self.of(self._owner(output)) or Origin(by_sizes=True)
+                    owner.by_sizes &= by_sizes
+                    self[self._owner(output)] = owner
                 continue
             origin = Origin(by_sizes=by_sizes, counted=self._counted(name, everything, output))
             origin.by_count = any(one.by_count for one in sources) and not shape_of(output)
@@ -226,4 +243,8 @@ def _literals(name: str, args: Sequence[Any]) -> list[int]:
         _resizes(name) and name not in ("topk", "narrow")
     )
     flat = [n for one in args for n in (one if isinstance(one, tuple | list) else [one])]
-    return [1] * 8 + [n for n in flat if type(n) is int and stated]
+    return (
+        [1] * 8
+        + ([len(args[0])] if name == "stack" else [])
+        + [n for n in flat if type(n) is int and stated]
+    )

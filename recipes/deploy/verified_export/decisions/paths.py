@@ -36,6 +36,8 @@ class Path:
     at: Probe
     assumed: list[Condition]
     repairs: list[str]
+    is_twin: bool = False
+    """It is another path's trace: a library's test led to the very same steps."""
 
     @property
     def script(self) -> Script:
@@ -141,8 +143,22 @@ class Exploration:
                 yield natural, self._rehearsals.run(natural).answers
         yield forced if isinstance(forced, str) else (at, forced)
 
+    def _twin(self, turn: Turn, answer: int) -> Path | None:
+        if turn.decision.is_own:
+            return None
+        known = paths_in(turn)[0]
+        script = self._lasting(known.at, turn.before | {turn.decision.key: answer})
+        if isinstance(script, str) or not self._rehearsals.computes_alike(
+            known.at, known.script, script
+        ):
+            return None
+        decisions = self._rehearsals.run(known.at, script).decisions
+        return replace(known, decisions=decisions, is_twin=True)
+
     def _way(self, first: Path, turn: Turn, answer: int) -> Turn | Path | str:
         expected = [*turn.before.items(), (turn.decision.key, answer)]
+        if twin := self._twin(turn, answer):
+            return self._grown(twin, len(expected))
         for attempt in self._attempts(turn, answer):
             if isinstance(attempt, str):
                 return attempt

@@ -2,7 +2,7 @@
 
 import contextlib
 import dis
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -21,13 +21,14 @@ from ...compare_models import (
 )
 from ...onnx_export import quietly
 from ..repairs import Repairs
+from ..sizes.conditions import Question
 from ..sizes.formulas import fit_formulas
 from ..state import cells_of, left_as_found
 from ..tracing.deadline import deadline
 from ..trials import Trials
 from .containing import Stopped
 from .deciding import Setting
-from .records import Ending, Run, Script
+from .records import Ending, Key, Run, Script
 from .sealed import Opened
 from .untraced import value_of
 from .watch import Watch
@@ -112,6 +113,19 @@ class Rehearsals:
                 self._call(model, probe, watch)
             watch.run.written = frozenset(found.changes(cells_of(model)))
 
+    def computes_alike(self, probe: Probe, first: Script, second: Script) -> bool:
+        """Whether both paths would give one trace. Only the legacy tracer sees all they assume."""
+        if not self._as_legacy:
+            return False
+        seen = []
+        for script in (first, second):
+            asked: list[Question] = []
+            watch = Watch(self.setting, script, asked.append, with_fingerprint=True)
+            with quietly():
+                self._watched(probe, watch, is_undone=True)
+            seen.append((str(watch.fingerprint), asked, list(watch.run.answers)))
+        return seen[0] == seen[1]
+
     def stores_more(self, probe: Probe, script: Script) -> bool:
         """Whether the model, when forced, stores something that it otherwise leaves alone."""
         written = self.run(probe, script).written
@@ -152,6 +166,14 @@ class Rehearsals:
         runs = ((probe, self.run(probe)) for probe in among)
         return (p for p, run in runs if run.ending is Ending.RETURNED and run.follows(script))
 
+    def _measured(self, probe: Probe, script: Script) -> Mapping[Key, Sequence[int]]:
+        measured, key = self.setting.measured, (probe, *self.setting.skips, *script.items())
+        if key not in measured:
+            measured[key] = self._rehearse(
+                probe, script, replace(self.setting, formulas=None)
+            ).sizes
+        return measured[key]
+
     def measure_sizes(self, at: Probe, script: Script) -> bool:
         """Learn the formula of each size that this path looks at. True if one is new."""
         known = self.setting.formulas
@@ -162,17 +184,16 @@ class Rehearsals:
         plain = (probe for probe in reversed(self._trials.probes) if not probe.foreign)
         by_sizes = {tuple(probe.sizes.values()): probe for probe in plain}
         others = sorted(by_sizes.values(), key=lambda probe: probe.volume)
-        unmeasured = replace(self.setting, formulas=None)
-        first = self._rehearse(at, script, unmeasured)
+        first = self._measured(at, script)
         # A formula may choose between the user's branches, and so is held to more sizes.
-        count = _MEASURED_SIZES * (5 if any(is_users_file(key.file) for key in first.sizes) else 1)
+        count = _MEASURED_SIZES * (5 if any(is_users_file(key.file) for key in first) else 1)
         chosen = sorted(others, key=lambda probe: abs(probe.volume - at.volume))[:4]
         for axis in at.sizes:
             along = sorted((probe.sizes[axis], index) for index, probe in enumerate(others))
             chosen += [others[along[0][1]], others[along[-1][1]]]
-        chosen = [*dict.fromkeys(chosen + others[:: len(others) // count + 1])] * bool(first.sizes)
-        runs = [(p.sizes, self._rehearse(p, script, unmeasured).sizes) for p in chosen]
-        found = fit_formulas([(at.sizes, first.sizes), *runs])
+        chosen = [*dict.fromkeys(chosen + others[:: len(others) // count + 1])] * bool(first)
+        runs = [(p.sizes, self._measured(p, script)) for p in chosen]
+        found = fit_formulas([(at.sizes, first), *runs])
         self.setting.formulas = {**(known or {}), **found}
         self._runs.clear()
         return True

@@ -23,6 +23,7 @@ from ..sizes.conditions import Question
 from ..sizes.formulas import formula_after
 from .containing import contained
 from .deciding import Decider, Setting, caller, is_own, site_of
+from .fingerprints import Fingerprint
 from .numbers import Numbers
 from .origins import COMPARISONS, Origin, Origins, operands_in
 from .records import Asked, Comparing, Run, Script
@@ -69,11 +70,13 @@ class Watch(TorchFunctionMode):
         setting: Setting,
         script: Script,
         ask: Callable[[Question], object] = lambda question: None,
+        with_fingerprint: bool = False,
     ) -> None:
         super().__init__()
         self._setting, self._origins, self._may_force = setting, Origins(), bool(script)
         self._decider = Decider(self._origins, setting, script, ask)
         self._numbers = Numbers(self._origins)
+        self.fingerprint = Fingerprint(self._origins) if with_fingerprint else None
         self.sealed: list[Sealed] = []
 
     @property
@@ -88,6 +91,7 @@ class Watch(TorchFunctionMode):
     def over(self, inputs: Sequence[Tensor]) -> Iterator[None]:
         for tensor in inputs:
             self._origins[tensor] = Origin()
+        self._note("inputs", list(inputs))
         self._sizes = SizeReads(self._origins, self._setting, self._decider)
         namespaces = self._setting.namespaces.values() if self._setting.stands_in else ()
         safely = contained(lambda: any(one.is_forced for one in self.run.decisions))
@@ -103,8 +107,13 @@ class Watch(TorchFunctionMode):
             for array in self.sealed:
                 array.discard_seal()
 
+    def _note(self, step: str, arguments: Any, result: Any = None) -> None:
+        if self.fingerprint:
+            self.fingerprint.add(step, arguments, result)
+
     def plain(self, outputs: Tensors) -> Tensors:
         """The model's outputs as they would be without stand-ins."""
+        self._note("outputs", outputs)
         return {
             name: one.float() if self._numbers.is_number(one) and one.is_floating_point() else one
             for name, one in outputs.items()
@@ -135,6 +144,7 @@ class Watch(TorchFunctionMode):
                 counts = re.search("nonzero|nms|unique|masked_select", str(function.inlined_graph))
                 for output in (one for one in tensors_in(result) if not self._origins.of(one)):
                     self._origins[output] = Origin(counted=frozenset([0] if counts else ()))
+                self._note(function.name, [args, named], result)
             return result
 
         with (
@@ -239,6 +249,7 @@ class Watch(TorchFunctionMode):
         self._origins.follow(name, args, named, result)
         if (origin := self._origins.of(result)) and not shape_of(result):
             origin.formula, origin.is_number = formula, is_number
+        self._note(name, [args, named], result)
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

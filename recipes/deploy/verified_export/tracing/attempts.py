@@ -94,29 +94,27 @@ class Attempts:
         self, candidate: Candidate, tree: Turn, models: Mapping[Path, ir.Model], runs: Rehearsals
     ) -> Candidate:
         """A path that no probe takes is in the file only if it matches the model when forced."""
-        trials = self.trials
-        self.takers += (
-            p
-            for path in models
-            for p in itertools.islice(runs.taking(path.script, trials.probes), 1)
-        )
-        kept = {
-            path: model
-            for path, model in models.items()
-            if any(runs.taking(path.script, [path.at, *trials.probes]))
-            or holds_when_forced(
-                trials, self.eager, path, functools.partial(self._alone, path, model)
-            )
+        trials, first = self.trials, next(iter(models))
+        traced = [path for path in models if not path.is_twin]
+        takers = {
+            path: next(runs.taking(path.script, [path.at, *trials.probes]), None) for path in traced
         }
-        first = next(iter(models))
-        kept = {first: models[first]} | kept
+        self.takers += filter(None, takers.values())
+        forced = [path for path in traced if not takers[path] and path is not first]
+        alone = {path: functools.partial(self._alone, path, models[path]) for path in forced}
+        wrong = {
+            path.model
+            for path in forced
+            if not holds_when_forced(trials, self.eager, path, alone[path])
+        }
+        kept = {path: model for path, model in models.items() if path.model not in wrong}
         model, guards, forks = join_paths(tree, kept)
         repairs, notes = [*candidate.repairs], []
         if lines := ", ".join(dict.fromkeys(turn.decision.where for turn in forks)):
             repairs.append(f"joined {len(kept)} paths under an If at {lines}")
-        if forced := sum(not any(runs.taking(path.script, trials.probes)) for path in kept):
+        if count := len(forced) - len(wrong):
             notes.append(
-                f"No probe takes {forced} of the paths. There the model was forced, and compared."
+                f"No probe takes {count} of the paths. There the model was forced, and compared."
             )
 
         def along(probe: Probe) -> OnnxFile:
