@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 from support import ROOT
@@ -42,8 +43,11 @@ def test_the_readme_shows_what_export_really_says(tmp_path):
     ((line, shown),) = re.findall(r"```console\n\$ (.*?)\n(.*?)```", README, re.DOTALL)
     (tmp_path / "net.py").write_text(model)
     result = shell(line, tmp_path)
-    assert (result.returncode, result.stdout.replace(f"{tmp_path}/", "")) == (1, shown)
-    assert not (tmp_path / "net.onnx").exists()
+    assert result.returncode == 0
+    assert result.stdout.replace(f"{tmp_path}/", "").startswith(shown.removesuffix("...\n"))
+    graph = onnx.load(tmp_path / "net.onnx").graph
+    assert [node.op_type for node in graph.node].count("If") == 1
+    assert sum(list(weight.dims) == [8, 3, 3, 3] for weight in graph.initializer) == 1
 
 
 def test_the_manual_names_only_real_targets_and_every_command():

@@ -35,6 +35,13 @@ class Place:
         """Whether it lies in the user's own code, and not in a library which that code called."""
         return bool(self.line and not self.library_line and owner_of(self.line[0]) == "user")
 
+    @property
+    def label(self) -> str:
+        """The line as "net.py:7", without the folder, or as "line 7" in a notebook's cell."""
+        file, number = self.line or ("", 0)
+        is_cell = file.startswith("<") or Path(file).parent.name.startswith("ipykernel_")
+        return f"line {number}" if is_cell else f"{Path(file).name}:{number}"
+
     def code(self, below: int = 0) -> str:
         """The deepest line, or one `below` it, without its comment."""
         file, number = self.library_line or self.line or ("", 0)

@@ -3,7 +3,8 @@
     report = verified_export(model, x, "model.onnx", dynamic={"x": {0: "batch", 3: "width"}})
     print(report)
 
-This is testing, not proof: the file has matched the eager model on the probes in the report.
+Each decision that the model's Python makes is in the file, or is tested by it. The arithmetic is
+tested, and not proved: the file has matched the eager model on the probes in the report.
 """
 
 from ..compare_models import Finding

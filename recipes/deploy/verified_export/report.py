@@ -7,7 +7,7 @@ from typing import Literal
 from ..compare_models import Finding, Measurement, Result
 from .diagnosis.explain import brief
 
-_LISTED_OUTPUTS = 4
+_LISTED_OUTPUTS, _LISTED_GUARDS = 4, 12
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class ProbeResult:
     sizes: dict[str, int]
     values: str
     result: Literal["matched", "blocked", "failed", "dropped", "not run"]
-    """Blocked: the file's own check refuses it. Dropped: the eager model rejects it."""
+    """Blocked: a guard of the file refuses it. Dropped: the eager model rejects it."""
     note: str = ""
 
     @classmethod
@@ -37,7 +37,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)
     conditions: list[str] = field(default_factory=list)
-    """What the file demands of its inputs' sizes, and checks."""
+    """The file's guards: what it demands of its inputs' sizes and values, and checks."""
     outputs: list[Measurement] = field(default_factory=list)
     """Each output's measured error, and the bound that it was held to."""
     notes: list[str] = field(default_factory=list)
@@ -60,7 +60,9 @@ class Report:
         lines.append(f"Matched the eager model on {len(matched)} probes{spans}.")
         lines += [f"Free axes: {' '.join(self.flags)}"] * bool(self.flags)
         lines += [f"Repair: {repair}" for repair in self.repairs]
-        lines += [f"The file checks that {condition}." for condition in self.conditions]
+        lines += [f"The file checks that {one}." for one in self.conditions[:_LISTED_GUARDS]]
+        if more := len(self.conditions[_LISTED_GUARDS:]):
+            lines.append(f"It has {more} more guards, which the report's conditions list.")
         return "\n".join([*lines, *map(str, self.findings[:1])])
 
     def __str__(self) -> str:

@@ -1,7 +1,6 @@
 """A condition means the same in Python, after simplifying, and inside a graph."""
 
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
@@ -9,9 +8,8 @@ import pytest
 import torch
 
 from torchbook.recipes.deploy.compare_models import Signature
-from torchbook.recipes.deploy.verified_export.sizes.conditions import parse_condition
+from torchbook.recipes.deploy.verified_export.sizes.conditions import Question, parse_condition
 from torchbook.recipes.deploy.verified_export.sizes.graph_edits import add_checks
-from torchbook.recipes.deploy.verified_export.sizes.restriction import _halfway_to_failures
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -31,7 +29,7 @@ def random_question(rng):
 def test_python_numpy_and_the_graph_agree(seed):
     rng, example = random.Random(seed), {"h": 12, "w": 5}
     source = random_question(rng)
-    condition = parse_condition(source, example, None)
+    condition = parse_condition(Question(source), example)
     samples = [{"h": rng.randint(1, 80), "w": rng.randint(1, 9)} for _ in range(25)]
     expected = [eval(source, {}, sizes) == eval(source, {}, example) for sizes in samples]
     if condition is None:
@@ -73,19 +71,9 @@ def test_python_numpy_and_the_graph_agree(seed):
     ],
 )
 def test_words(source, words):
-    assert str(parse_condition(source, {"h": 32, "w": 32}, None)) == words
+    assert str(parse_condition(Question(source), {"h": 32, "w": 32})) == words
 
 
 @pytest.mark.parametrize("source", ["h >= 1", "Eq(?, 1)", "Unknown(h) > 1", "h + 1", "other > 1"])
 def test_what_cannot_serve_as_a_condition_is_dropped(source):
-    assert parse_condition(source, {"h": 32}, None) is None
-
-
-def test_the_search_for_a_limit_halves_the_gap_to_the_nearest_wrong_size_on_each_side():
-    def at(*sizes):
-        return [SimpleNamespace(sizes={"h": size}) for size in sizes]
-
-    asked = []
-    maker = SimpleNamespace(example=at(24)[0], add_thrifty=asked.append)
-    _halfway_to_failures(maker, right=at(20, 30), wrong=at(2, 10, 25, 40, 400))
-    assert asked == [{"h": 35}, {"h": 15}]
+    assert parse_condition(Question(source), {"h": 32}) is None

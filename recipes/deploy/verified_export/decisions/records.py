@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
-from pathlib import Path
 from typing import NamedTuple
 
 from ...compare_models import Place
@@ -56,8 +55,7 @@ class Decision:
     @property
     def where(self) -> str:
         """The line, without its folder, which a file must not hold."""
-        file, number = (self.place and self.place.line) or self.key[:2]
-        return f"{Path(file).name}:{number}"
+        return (self.place if self.place and self.place.line else Place("", self.key[:2])).label
 
 
 class Comparing(NamedTuple):
@@ -106,8 +104,9 @@ class Guard:
 
     def __str__(self) -> str:
         decision = self.decision
-        turn = f" (time {decision.key.number + 1})" * bool(decision.key.number)
         if decision.asked is Asked.TRUTH:
-            return f"the test at {decision.where}{turn} must be {str(self.answers[0] > 0).lower()}"
-        allowed = " or ".join(map(str, sorted(self.answers)))
-        return f"the number at {decision.where}{turn} must be {allowed}"
+            what, allowed = "test", "true" if self.answers[0] else "false"
+        else:
+            what, allowed = "number", " or ".join(map(str, sorted(self.answers)))
+        turn = f" on pass {decision.key.number + 1}" * bool(decision.key.number)
+        return f"the {what} at {decision.where} must be {allowed}{turn}"

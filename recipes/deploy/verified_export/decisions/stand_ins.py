@@ -46,6 +46,7 @@ def _number_type(kind: type, numbers: Numbers) -> type:
             if len(args) == 1 and numbers.is_live(args[0]):
                 return numbers.number(args[0], dtype)
             if len(args) == 1 and isinstance(args[0], _SYMBOLS):
+                numbers.count += 1
                 return symbolic(args[0])
             return kind(*args, **named)
 
@@ -69,6 +70,7 @@ def _length(numbers: Numbers, value: Any) -> Any:
     size: Any = value.size(0)
     if numbers.is_live(size):
         return numbers.number(size)
+    numbers.count += isinstance(size, torch.SymInt)
     return size if isinstance(size, torch.SymInt) else int(size)
 
 

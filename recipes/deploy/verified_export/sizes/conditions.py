@@ -5,7 +5,6 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,8 +145,7 @@ class Condition:
 
     def with_its_line(self) -> str:
         """Without the line's folder, which a file must not hold."""
-        line = self.place and self.place.line
-        return f"{self} ({Path(line[0]).name}:{line[1]})" if line else str(self)
+        return f"{self} ({self.place.label})" if self.place and self.place.line else str(self)
 
     def __str__(self) -> str:
         for form, plain, opposite in _WORDS:
