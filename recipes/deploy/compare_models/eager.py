@@ -93,6 +93,8 @@ class Eager:
         self._copies_weights, self._unused = False, set[str]()
         self._kept: dict[tuple[bytes, int | None], Any] = {}
         self._kept_bytes, self._has_gates = 0, False
+        self.reset_shared: Callable[[], object] = lambda: None
+        """Puts back what all copies share, such as a cache in a global, before each new copy."""
 
     @cached_property
     def usage(self) -> Usage:
@@ -135,6 +137,7 @@ class Eager:
     def fresh(self) -> nn.Module:
         """A copy of the model as it arrived. Running it cannot change the original."""
         _ = self.usage  # that run shows whether the weights may be shared
+        self.reset_shared()
         return self._twin()
 
     def run(

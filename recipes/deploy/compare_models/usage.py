@@ -172,7 +172,7 @@ def surveying(inputs: Tensors, weights: list[Tensor]) -> Iterator[Usage]:
         with survey:
             yield survey.usage
     finally:
-        if hasattr(previous, "enable"):  # cProfile's, which is not callable, as setprofile needs
-            previous.enable()
+        if enable := getattr(previous, "enable", None):  # cProfile is not callable
+            enable()
         else:
             sys.setprofile(previous)

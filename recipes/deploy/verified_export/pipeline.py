@@ -63,6 +63,7 @@ def _probe(trials: Trials, as_found: Snapshot) -> Finding | None:
     # State that copies of the model share would look like randomness, so it comes first.
     if state := find_state(eager, trials.probes, as_found):
         return state_finding(state, eager.signature)
+    eager.reset_shared = as_found.restore
     if is_random(eager, example):
         cause = "The model gives other outputs on each run, even in eval mode"
         return finding("export-random", cause, first_random_call(eager, example))

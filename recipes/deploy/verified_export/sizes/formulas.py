@@ -24,7 +24,7 @@ _FORMS = {
     "float": "{}", "double": "{}", "clone": "{}", "detach": "{}",
     "minimum": "Min({}, {})", "maximum": "Max({}, {})",
 }  # fmt: skip
-_LONGEST, _STRIDES = 500, (*range(2, 33), 56, 64, 80, 128, 160, 256, 320, 512)
+_LONGEST, _STRIDES = 500, dict.fromkeys([*(2**n for n in range(1, 10)), *range(3, 33), 56, 80, 160, 320])
 
 
 def formula_after(
@@ -56,7 +56,7 @@ def _terms(axes: Mapping[str, Any], known: Mapping[str, Any]) -> Iterator[tuple[
         yield f"({a} + {b})", first + second
     for name, sizes in axes.items():
         for stride in _STRIDES:
-            for shift in dict.fromkeys([stride - 1, *range(stride)]):
+            for shift in dict.fromkeys([0, stride - 1, *range(stride)]):
                 yield (
                     f"(({name} + {shift}) // {stride})".replace(" + 0)", ")"),
                     (sizes + shift) // stride,
@@ -74,6 +74,7 @@ def _fitted(values: Any, axes: Mapping[str, Any], known: Mapping[str, Any]) -> s
         return next(
             (name for name, sizes in axes.items() if (sizes == values).all()), str(values[0])
         )
+    fits = []
     for term, sizes in _terms(axes, known):
         if sizes[high] == sizes[low]:
             continue
@@ -82,8 +83,10 @@ def _fitted(values: Any, axes: Mapping[str, Any], known: Mapping[str, Any]) -> s
         # A line through two points fits anything.
         if (times * sizes + plus == values).all() and (len(set(values)) > 2 or not plus):
             term = term if times == 1 else f"({times} * {term})"
-            return f"({term} + {plus})" if plus else term
-    return None
+            if not plus or term in axes:
+                return f"({term} + {plus})" if plus else term
+            fits.append(f"({term} + {plus})")
+    return fits[0] if fits else None
 
 
 def fit_formulas(
