@@ -28,6 +28,16 @@ def before():
 def after():
     return Net(0.11), torch.randn(2, 3)
 
+class Counting(Net):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x if self.calls < 1000 else -x)
+
+def counting():
+    return Counting(0.1), torch.randn(2, 3)
+
 def batches():
     yield from torch.ones(3, 2, 3)
 
@@ -106,3 +116,9 @@ def test_a_model_by_name_equals_a_file_of_fixed_sizes(tmp_path):
     ).returncode
     result = torchbook("compare", "hf:bert", "out", cwd=tmp_path)
     assert (result.returncode, result.stdout[:4]) == (0, "Same"), result.stdout + result.stderr
+
+
+def test_a_model_that_remembers_is_not_the_same_as_a_file(project):
+    result = torchbook("compare", "net.py:counting", "their 模型.onnx", "--json", cwd=project)
+    assert result.returncode == 1, result.stderr
+    assert [one["id"] for one in json.loads(result.stdout)["findings"]] == ["export-stateful"]

@@ -53,6 +53,7 @@ def run(job: Job, tell: Tell) -> Event:
     from torchbook.recipes.deploy.compare_models import compare_models, tensors_in
     from torchbook.recipes.deploy.onnx_inspect import summarize
     from torchbook.recipes.deploy.pretrained_models import fitted_to_file
+    from torchbook.recipes.deploy.verified_export import kept_state
 
     if decoded := _compare_decoding(job, tell):
         return decoded
@@ -78,4 +79,10 @@ def run(job: Job, tell: Tell) -> Event:
         for summary in (summarize(side) for side in sides if isinstance(side, Path)):
             examples = [fitted_to_file(example, summary) for example in examples]
     tell(None, "comparing")
-    return _event(compare_models(*sides, examples=examples), notes)
+    comparison = compare_models(*sides, examples=examples)
+    # Each probe runs on a new copy of the model, which hides what it remembers.
+    models = [one for one, spec in zip(sides, job["sides"], strict=True) if is_model_spec(spec)]
+    is_own = len(models) == 1 and not any(map(is_pretrained, job["sides"]))
+    if comparison.verdict == "same" and is_own and (finding := kept_state(*models[0])):
+        comparison = replace(comparison, verdict="different", findings=[finding])
+    return _event(comparison, notes)

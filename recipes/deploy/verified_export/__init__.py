@@ -8,7 +8,7 @@ tested, and not proved: the file has matched the eager model on the probes in th
 """
 
 from ..compare_models import Finding
-from .pipeline import verified_export
+from .pipeline import kept_state, verified_export
 from .report import ProbeResult, Report
 
-__all__ = ["Finding", "ProbeResult", "Report", "verified_export"]
+__all__ = ["Finding", "ProbeResult", "Report", "kept_state", "verified_export"]

@@ -88,6 +88,20 @@ def _running_the_examples() -> Iterator[None]:
         raise ValueError(f"the eager model fails on an example{where}: {cause}") from error
 
 
+def kept_state(model: nn.Module, example: Example) -> Finding | None:
+    """What `model` remembers from one call to the next, which no file can follow; or else None.
+
+    It is run in eval mode, as a copy, on `example` and on other values of the same shapes.
+    """
+    model, _ = plain_copy(model)
+    signature = Signature(model, map_tensors(example, lambda tensor: tensor.detach().cpu()))
+    with torch.random.fork_rng(devices=[]), left_as_found(model) as as_found:
+        trials = Trials(Eager(model, signature), [signature.inputs], {}, lambda *_: None)
+        trials.maker.add_values()
+        state = find_state(trials.eager, trials.probes, as_found)
+    return state_finding(state, signature) if state else None
+
+
 def verified_export(
     model: nn.Module,
     example: Example,

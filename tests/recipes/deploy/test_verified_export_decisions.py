@@ -203,23 +203,20 @@ def test_every_side_is_in_the_file(function, exporter, export):
         report.files[0].read_bytes().count(w.numpy().tobytes()) for w in (weight, weight.T)
     )
     assert stored <= 1
+    if function is idle_experts:
+        assert not any("under an If" in repair for repair in report.repairs)
+    if function is beyond_every_probe:
+        assert "No probe takes 1 of the paths" in report.notes[0]
     assert not {"int", "len", "min"} & globals().keys() and math is sys.modules["math"]
 
 
-def test_steps_before_a_branch_run_once_and_idle_experts_need_no_branch(export):
-    def kinds(function):
-        return [node.op_type for node in onnx.load(export(function).files[0]).graph.node]
-
+def test_steps_before_a_branch_run_once(export):
     def late(m, x):
         y = m.fc(x)
         return m.heads[0](y) if x.max() > 1 else y
 
-    assert [kinds(late).count(kind) for kind in ("Gemm", "If")] == [1, 1]
-    assert "If" not in kinds(idle_experts)
-
-
-def test_a_path_that_only_forcing_reaches_is_said_to_be_so(export):
-    assert "No probe takes 1 of the paths" in export(beyond_every_probe).notes[0]
+    kinds = [node.op_type for node in onnx.load(export(late).files[0]).graph.node]
+    assert [kinds.count(kind) for kind in ("Gemm", "If")] == [1, 1]
 
 
 def halves_until_small(m, x):
@@ -351,6 +348,32 @@ def test_a_forced_side_writes_no_file_and_waits_for_nobody(export, tmp_path, mon
         dump.write_text("the user's")
     assert len(export(debugged).conditions) == 3
     assert [dump.read_text() for dump in dumps] == ["the user's"] * 2
+
+
+@pytest.mark.parametrize(
+    ("asks", "exporter", "size"),
+    [
+        (lambda n: n == 44100, "legacy", 44100),
+        (lambda n: n // 160 == 300, "legacy", 48005),
+        (lambda n: round(n / 3) > 10_000, "dynamo", 40000),
+    ],
+)
+def test_a_far_size_that_the_model_asks_for_is_shut_out(asks, exporter, size, export):
+    report = export(lambda m, x: -x if asks(x.shape[0]) else x, exporter)
+    assert report.verdict == "restricted"
+    session = onnxruntime.InferenceSession(report.files[0], providers=["CPUExecutionProvider"])
+    with pytest.raises(Exception, match="must"):
+        session.run(None, {"x": np.ones((size, 8), np.float32)})
+
+
+def test_an_area_that_no_single_axis_reaches_is_shut_out(tmp_path):
+    model, free = Net(lambda m, x: -x if x.numel() == 10007 * 101 else x), {0: {0: "h", 1: "w"}}
+    options = {"dynamic": free, "exporters": ["legacy"]}
+    report = verified_export(model, torch.rand(4, 8), tmp_path / "m.onnx", **options)
+    assert errors_of(report, model.function) == []
+    session = onnxruntime.InferenceSession(report.files[0], providers=["CPUExecutionProvider"])
+    with pytest.raises(Exception, match="must not hold"):
+        session.run(None, {"x": np.ones((101, 10007), np.float32)})
 
 
 def test_no_condition_is_made_from_the_sizes_that_failed(export):

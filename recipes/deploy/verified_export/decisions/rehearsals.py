@@ -138,7 +138,7 @@ class Rehearsals:
     ) -> Run:
         """A run is redone if it shows that a module needs stand-ins, or that an array is read."""
         while True:
-            self._trials.tell(None, "")
+            self._trials.tell("legacy" if self._as_legacy else None, "")
             learnt, watch = (len(setting.namespaces), len(setting.opened)), Watch(setting, script)
             try:
                 with quietly():

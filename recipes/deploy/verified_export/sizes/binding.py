@@ -58,6 +58,6 @@ def unless_implied(
     for axis in trials.example.sizes:
         low, high = trials.maker.ranges.get(axis, (1, np.inf))
         probed = np.unique([probe.sizes[axis] for probe in trials.probes])
-        pool = np.r_[ALL_SIZES, np.resize(probed, 3 * len(ALL_SIZES))]
+        pool = np.r_[whole.telling_sizes, np.resize(probed, 3 * len(ALL_SIZES))]
         sizes[axis] = generator.choice(pool[(low <= pool) & (pool <= high)], _SAMPLED_SIZES)
     return None if np.all(whole.holds(sizes)) else whole

@@ -7,20 +7,27 @@ from typing import Any
 import numpy as np
 
 from ...compare_models import ProbeMaker, Sizes
-from .conditions import ALL_SIZES, Condition
+from .conditions import Condition
 
 
 def nearest_violations(
     maker: ProbeMaker, condition: Condition, start: Sizes
 ) -> list[dict[str, int]]:
     """Along each axis and each way from `start`, the first size that breaks `condition`."""
-    found, axes = [], condition.axes_among(start)
+    found, axes, sizes = [], condition.axes_among(start), condition.telling_sizes
     for group in [[axis] for axis in axes] + [axes] * (len(axes) > 1):
-        broken = ALL_SIZES[~condition.holds({**start, **dict.fromkeys(group, ALL_SIZES)})]
+        broken = sizes[~condition.holds({**start, **dict.fromkeys(group, sizes)})]
         here = start[group[0]]
         for size in [*broken[broken < here][-1:], *broken[broken > here][:1]]:
             if all(maker.in_range(axis, size) for axis in group):
                 found.append(dict.fromkeys(group, int(size)))
+    # No single axis may be able to reach an area, as in `height * width == 2073600`.
+    for area in condition.numbers if len(axes) == 2 and not found else ():
+        sides = sizes[area % sizes == 0]
+        sides = sides[~condition.holds({**start, axes[0]: sides, axes[1]: area // sides})]
+        pairs = [dict(zip(axes, (int(side), int(area // side)), strict=True)) for side in sides]
+        pairs = [one for one in pairs if all(maker.in_range(*size) for size in one.items())]
+        found += sorted(pairs, key=lambda one: max(one.values()))[:1]
     return found
 
 

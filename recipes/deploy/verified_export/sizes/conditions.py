@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,8 @@ from ...compare_models import Place, Sizes
 Apply = Callable[..., Any]
 """apply(operation, *operands), for the ONNX operators in `_NUMPY`, or apply("Constant", number)."""
 
-_EVERY_SIZE_UP_TO = 8192
+_EVERY_SIZE_UP_TO, _LARGEST = 8192, 2**40
 ALL_SIZES = np.r_[1 : _EVERY_SIZE_UP_TO + 1, 2 ** np.arange(14, 31)]
-"""The sizes at which a condition is examined."""
 
 _NUMPY: dict[str, Any] = {
     "Constant": np.float64, "Add": np.add, "Sub": np.subtract, "Mul": np.multiply,
@@ -139,6 +139,27 @@ class Condition:
         match = re.fullmatch(r"(\w+) == (\d+)", self.source)
         return (match[1], int(match[2])) if match and self.truth else None
 
+    @property
+    def numbers(self) -> list[int]:
+        """The sizes that it names, or that two of its numbers give, as in `n // 160 == 300`."""
+        constants = (
+            node.value for node in ast.walk(_parse(self.source)) if isinstance(node, ast.Constant)
+        )
+        named = {
+            abs(one)
+            for one in constants
+            if isinstance(one, int | float) and 0 < abs(one) < _LARGEST
+        }
+        pairs = itertools.product(named, repeat=2)
+        found = named.union(*({a * b, a / b, a + b, abs(a - b)} for a, b in pairs))
+        return sorted({int(one) for one in found if 1 <= one < _LARGEST})
+
+    @property
+    def telling_sizes(self) -> Any:
+        """The sizes at which it is examined, in rising order."""
+        beside = [size for one in self.numbers for size in (one - 1, one, one + 1) if size]
+        return np.union1d(ALL_SIZES, np.array(beside, int))
+
     def axes_among(self, sizes: Sizes) -> list[str]:
         used = {node.id for node in ast.walk(_parse(self.source)) if isinstance(node, ast.Name)}
         return [name for name in sizes if name in used]
@@ -156,11 +177,12 @@ class Condition:
 
 def _simplest(condition: Condition, axis: str) -> Condition | None:
     """A threshold, a single size or a remainder, if one divides sizes as `condition` does."""
-    truths = condition.holds({axis: ALL_SIZES})
+    sizes = condition.telling_sizes
+    truths = condition.holds({axis: sizes})
     changes = np.flatnonzero(truths[1:] != truths[:-1])
     if not len(changes):
         return None
-    low, high = ALL_SIZES[changes[0] : changes[0] + 2]
+    low, high = sizes[changes[0] : changes[0] + 2]
     while high - low > 1:  # far out, the examined sizes are sparse
         middle = (low + high) // 2
         low, high = (
@@ -168,24 +190,29 @@ def _simplest(condition: Condition, axis: str) -> Condition | None:
         )
     dense = truths[:_EVERY_SIZE_UP_TO]
     rare = np.flatnonzero(dense == (dense.mean() < 0.5)) + 1
-    forms = [f"{axis} == {size}" for size in rare[:1]] + [f"{axis} <= {low}"]
+    forms = [f"{axis} == {size}" for size in [*rare[:1], high]] + [f"{axis} <= {low}"]
     if len(rare) > 1:
         forms.append(f"{axis} % {rare[1] - rare[0]} == {rare[0] % (rare[1] - rare[0])}")
     for form in forms:
-        if len(set(Condition(form).holds({axis: ALL_SIZES}) == truths)) == 1:
+        if len(set(Condition(form).holds({axis: sizes}) == truths)) == 1:
             return replace(condition, source=form)
     return condition
 
 
 def parse_condition(question: Question, sizes: Sizes) -> Condition | None:
-    """The condition as `sizes` meet it; None if it is always true or cannot be evaluated."""
+    """The condition as `sizes` meet it; None if it is always true or cannot be evaluated.
+
+    If the user's own question cannot be evaluated, only these very sizes are known to meet it.
+    """
     text = re.sub(r"^(?:Eq|Ne)\((\w+), (\w+)\)$", r"\1 == \2", question.text)
     condition = Condition(text, True, *question[1:])
     try:
         if np.asarray(condition.holds(sizes)).dtype != bool:
             return None
     except (KeyError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
+        named = [axis for axis in sizes if re.search(rf"\b{axis}\b", text) and question.is_own]
+        pins = " & ".join(f"({axis} == {sizes[axis]})" for axis in named)
+        return parse_condition(Question(pins, question.place, True, True), sizes) if pins else None
     axes = condition.axes_among(sizes)
     simplest = _simplest(condition, axes[0]) if len(axes) == 1 else condition
     return simplest.as_at(sizes) if simplest and axes else None

@@ -24,7 +24,10 @@ _FORMS = {
     "float": "{}", "double": "{}", "clone": "{}", "detach": "{}",
     "minimum": "Min({}, {})", "maximum": "Max({}, {})",
 }  # fmt: skip
-_LONGEST, _STRIDES = 500, dict.fromkeys([*(2**n for n in range(1, 10)), *range(3, 33), 56, 80, 160, 320])
+_LONGEST, _STRIDES = (
+    500,
+    dict.fromkeys([*(2**n for n in range(1, 10)), *range(3, 33), 56, 80, 160, 320]),
+)
 
 
 def formula_after(
@@ -57,10 +60,8 @@ def _terms(axes: Mapping[str, Any], known: Mapping[str, Any]) -> Iterator[tuple[
     for name, sizes in axes.items():
         for stride in _STRIDES:
             for shift in dict.fromkeys([0, stride - 1, *range(stride)]):
-                yield (
-                    f"(({name} + {shift}) // {stride})".replace(" + 0)", ")"),
-                    (sizes + shift) // stride,
-                )
+                shifted = f"({name} + {shift})" if shift else name
+                yield f"({shifted} // {stride})", (sizes + shift) // stride
     factors = {**axes, **known}
     for (a, first), (b, second) in itertools.combinations_with_replacement(factors.items(), 2):
         yield f"({a} * {b})", first * second
