@@ -210,13 +210,16 @@ def test_every_side_is_in_the_file(function, exporter, export):
     assert not {"int", "len", "min"} & globals().keys() and math is sys.modules["math"]
 
 
-def test_steps_before_a_branch_run_once(export):
+def test_steps_before_and_after_a_branch_are_written_once(export):
     def late(m, x):
         y = m.fc(x)
-        return m.heads[0](y) if x.max() > 1 else y
+        y = m.heads[0](y) if x.max() > 1 else y
+        return m.heads[1](y).view(len(y), 2, 4).softmax(-1)
 
-    kinds = [node.op_type for node in onnx.load(export(late).files[0]).graph.node]
-    assert [kinds.count(kind) for kind in ("Gemm", "If")] == [1, 1]
+    report = export(late)
+    kinds = [node.op_type for node in onnx.load(report.files[0]).graph.node]
+    assert [kinds.count(kind) for kind in ("Gemm", "If", "Softmax")] == [2, 1, 1]
+    assert errors_of(report, late) == []
 
 
 def halves_until_small(m, x):

@@ -1,103 +1,39 @@
 """One graph from a tree of paths: an `If` at each turn, and a guard where a way is missing.
 
-Paths repeat the steps that came before they parted. Equal steps are recognised and written once.
+The steps before the paths part are written once, and so are those after they meet again.
 """
 
-import hashlib
 import itertools
 import re
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
+from ...onnx_export import quietly
 from ..sizes.graph_edits import Nodes, tidy
 from .paths import DIFFERS, Path, Turn, paths_in
 from .records import Asked, Guard
+from .steps import Row, Steps, inner_nodes, reads
 
 Scope = ChainMap[ir.Value, ir.Value]
 _MAY_NOT_BE_RESHAPED = re.compile("Constant$|Sequence|Optional|If|Loop|Identity")
 
 
-def _digest(tensor: ir.TensorProtocol) -> tuple[Any, ...]:
-    return tensor.dtype, tuple(tensor.shape), hashlib.sha256(tensor.tobytes()).digest()
-
-
-def share_weights(model: ir.Model, pool: dict[Any, ir.TensorProtocol]) -> ir.Model:
-    """Give `model` the tensors of `pool` where it has equal ones, so that memory holds one."""
-    for value in model.graph.initializers.values():
-        if value.const_value is not None:
-            value.const_value = pool.setdefault(_digest(value.const_value), value.const_value)
-    return model
-
-
-def _inner_nodes(node: ir.Node) -> list[ir.Node]:
-    graphs = [
-        one.as_graph() for one in node.attributes.values() if one.type == ir.AttributeType.GRAPH
-    ]
-    return [inner for graph in graphs for inner in graph.all_nodes()]
-
-
-def _reads(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, and what its subgraphs take from outside."""
-    outer = (v for inner in _inner_nodes(node) for v in inner.inputs if v and v.graph is node.graph)
-    return [*filter(None, node.inputs), *outer]
-
-
-class _Steps:
-    """Maps each value of each path to the first one that is computed in the same way."""
-
-    def __init__(self, models: Iterable[ir.Model]) -> None:
-        self.same: dict[ir.Value, ir.Value] = {}
-        self._order: dict[ir.Node, int] = {}
-        first: dict[Any, Any] = {}
-        for graph in (model.graph for model in models):
-            for index, value in enumerate(graph.inputs):
-                self.same[value] = first.setdefault(("input", index), value)
-            for value in graph.initializers.values():
-                self.same[value] = first.setdefault(("weight", id(value.const_value)), value)
-            graph.sort()
-            for node in graph:
-                twin = first.setdefault(self._key(node), node)
-                self._order.setdefault(twin, len(self._order))
-                self.same.update(zip(node.outputs, twin.outputs, strict=True))
-
-    def _key(self, node: ir.Node) -> Any:
-        if _inner_nodes(node):
-            return node
-        attributes = [
-            (
-                name,
-                _digest(one.as_tensor())
-                if one.type == ir.AttributeType.TENSOR
-                else repr(one.value),
-            )
-            for name, one in sorted(node.attributes.items())
-        ]
-        inputs = [value and self.same[value] for value in node.inputs]
-        return node.op_identifier(), *attributes, *inputs, *(bool(v.name) for v in node.outputs)
-
-    def behind(self, values: Iterable[ir.Value]) -> set[ir.Node]:
-        """The nodes that compute `values`."""
-        found, waiting = set(), list(values)
-        while waiting:
-            if (node := self.same[waiting.pop()].producer()) and node not in found:
-                found.add(node)
-                waiting += _reads(node)
-        return found
-
-    def in_order(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
-        return sorted(nodes, key=self._order.__getitem__)
-
-
 class _Joiner:
     def __init__(self, models: Mapping[Path, ir.Model]) -> None:
-        self._models, self._steps = models, _Steps(models.values())
+        self._models, self._steps = models, Steps(models.values())
         self._numbers, self._weights = itertools.count(), dict[ir.Value, ir.Value]()
         self.guards: list[Guard] = []
         self.forks: list[Turn] = []
+        each = [[self._steps.same[v] for v in model.graph.outputs] for model in models.values()]
+        count = len(each[0]) - len(next(iter(models)).decisions)
+        self._results: list[Row] = list(zip(*(outputs[:count] for outputs in each), strict=True))
+        tests = [test for outputs in each for test in outputs[count:]]
+        self._differing = self._steps.ending(self._results, tests) or self._results
         self._needs = {path: self._steps.behind(self._outputs(path)) for path in models}
         first = next(iter(models.values()))
         inputs = [ir.val(value.name, value.dtype, value.shape) for value in first.graph.inputs]
@@ -110,8 +46,9 @@ class _Joiner:
             self.model.functions.update(model.functions)
 
     def _outputs(self, path: Path) -> list[ir.Value]:
-        outputs = [self._steps.same[value] for value in self._models[path].graph.outputs]
-        return outputs[: len(outputs) - len(path.decisions)]
+        """What a branch hands on: the values of this path that the other paths do not share."""
+        index = list(self._models).index(path)
+        return [row[index] for row in self._differing]
 
     def _paths(self, tree: Turn | Path | str) -> list[Path]:
         return [path for path in paths_in(tree) if path in self._models]
@@ -127,28 +64,31 @@ class _Joiner:
             self.model.graph.register_initializer(self._weights.setdefault(value, weight))
         return scope[value] if value in scope else self._weights[value]
 
+    def _copy(self, node: ir.Node, inputs: Sequence[ir.Value | None], graph: ir.Graph) -> ir.Node:
+        attributes = [
+            ir.AttrGraph(name, one.as_graph().clone(allow_outer_scope_values=True))
+            if one.type == ir.AttributeType.GRAPH
+            else one
+            for name, one in node.attributes.items()
+        ]
+        copy = ir.Node(
+            node.domain, node.op_type, inputs, attributes, overload=node.overload,
+            num_outputs=len(node.outputs), name=node.name, graph=graph,
+            metadata_props=dict(node.metadata_props),
+        )  # fmt: skip
+        # Shapes are left out: they hold on one path, and a runtime checks them on all.
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            new.name, new.type = old.name and f"{old.name}.{next(self._numbers)}", old.type
+        return copy
+
     def _write(self, nodes: Iterable[ir.Node], graph: ir.Graph, scope: Scope) -> None:
         for node in self._steps.in_order(one for one in nodes if one.outputs[0] not in scope):
-            attributes = [
-                ir.AttrGraph(name, one.as_graph().clone(allow_outer_scope_values=True))
-                if one.type == ir.AttributeType.GRAPH
-                else one
-                for name, one in node.attributes.items()
-            ]
-            inputs = [value and self._copy_of(value, scope) for value in node.inputs]
-            copy = ir.Node(
-                node.domain, node.op_type, inputs, attributes, overload=node.overload,
-                num_outputs=len(node.outputs), name=node.name, graph=graph,
-                metadata_props=dict(node.metadata_props),
-            )  # fmt: skip
-            for inner in _inner_nodes(copy):
+            copy = self._copy(node, [v and self._copy_of(v, scope) for v in node.inputs], graph)
+            for inner in inner_nodes(copy):
                 for position, value in enumerate(inner.inputs):
                     if value and value in self._steps.same:
                         inner.replace_input_with(position, self._copy_of(value, scope))
-            # Shapes are left out: they hold on one path, and a runtime checks them on all.
-            for old, new in zip(node.outputs, copy.outputs, strict=True):
-                new.name, new.type = old.name and f"{old.name}.{next(self._numbers)}", old.type
-                scope[old] = new
+            scope.update(zip(node.outputs, copy.outputs, strict=True))
 
     def _test(self, turn: Turn, graph: ir.Graph, scope: Scope) -> ir.Value:
         path = self._paths(turn)[0]
@@ -200,7 +140,7 @@ class _Joiner:
         """Hold back the steps after a guard, which might fail first and not name the line."""
         later = set().union(*(self._needs[path] for path in self._paths(turn)))
         waiting = self._steps.in_order(node for node in later if node.outputs[0] not in scope)
-        read = (self._steps.same[value] for node in waiting for value in _reads(node))
+        read = (self._steps.same[value] for node in waiting for value in reads(node))
         for value in dict.fromkeys(value for value in read if value in scope):
             if not (maker := value.producer()) or not _MAY_NOT_BE_RESHAPED.search(maker.op_type):
                 scope[value] = self._result(nodes.after([zero], scope[value]), value)
@@ -242,6 +182,31 @@ class _Joiner:
         nodes = Nodes(graph)
         return [self._result(nodes.after(zeros, one), one) if zeros else one for one in outputs]
 
+    def write_all(self, tree: Turn | Path) -> list[ir.Value]:
+        """Write `tree`, and then the steps that follow it on every path. Returns the outputs."""
+        graph, scope = self.model.graph, ChainMap(self.inputs)
+        made = dict(zip(self._differing, self.write(tree, graph, scope), strict=True))
+        waiting = list(self._results)
+        while waiting:
+            row = waiting[-1]
+            if row not in made and len(set(row)) == 1:
+                self._write(self._steps.behind(row), graph, scope)
+                made[row] = self._copy_of(row[0], scope)
+            if row in made:
+                waiting.pop()
+                continue
+            operands = self._steps.operands(row)
+            if missing := [one for one in operands if one and one not in made]:
+                waiting += missing
+                continue
+            makers = [maker for value in row if (maker := value.producer())]
+            copy = self._copy(makers[0], [made[one] if one else None for one in operands], graph)
+            for outputs, new in zip(
+                zip(*(m.outputs for m in makers), strict=True), copy.outputs, strict=True
+            ):
+                made.setdefault(outputs, new)
+        return [made[row] for row in self._results]
+
 
 def straight(path: Path, model: ir.Model) -> ir.Model:
     """The graph of one path alone, which tests nothing."""
@@ -255,11 +220,14 @@ def join_paths(
 
     The weights of `models` must have been through `share_weights`.
     """
+    for model in set(models.values()) if len(set(models.values())) > 1 else ():
+        with quietly():
+            ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(
+                model
+            )  # for types
     joiner, model = _Joiner(models), next(iter(models.values()))
     graph = joiner.model.graph
-    for value, declared in zip(
-        joiner.write(tree, graph, ChainMap(joiner.inputs)), model.graph.outputs, strict=False
-    ):
+    for value, declared in zip(joiner.write_all(tree), model.graph.outputs, strict=False):
         output = Nodes(graph).add("Identity", value)
         output.name, output.type = declared.name, declared.type
         output.shape = None if joiner.forks else declared.shape

@@ -62,10 +62,14 @@ def _advised(kind: str, cause: str, place: Place | None) -> Finding:
     return Finding.at(place, "export-data-dependent", cause, ADVICE[kind], "verified_export")
 
 
-def undecided(place: Place | None) -> Finding:
+def undecided(place: Place | None, needs_a_number: bool) -> Finding:
     """An exporter stopped here for want of a value."""
     cause = "Python needs a tensor's values here, and the exporter could not follow each way"
-    return _advised("loop" if _ends_a_loop(place) else "branch", cause, place)
+    innermost = [None, *_statements_around(place)][-1]
+    if isinstance(innermost, ast.For):
+        return _advised("count", cause, place)
+    kind = "loop" if _ends_a_loop(place) else "number" if needs_a_number else "branch"
+    return _advised(kind, cause, place)
 
 
 def unexported(place: Place | None) -> Finding:

@@ -41,7 +41,7 @@ def explain_failure(failure: ExportFailure, trials: Trials) -> Finding:
     if failure.kind == "TimeoutError":
         return finding("export-timeout", f"{exporter} was {failure.message}", failure.place)
     if "DataDependent" in failure.kind:
-        return undecided(failure.place)
+        return undecided(failure.place, "specialized integer" in failure.message)
     if failure.kind == UNEXPORTED:
         return unexported(failure.place)
     # torch raises a plain RuntimeError for this, so only its words can tell.

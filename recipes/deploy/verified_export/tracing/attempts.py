@@ -16,10 +16,11 @@ from ...compare_models import OnnxFile, Probe
 from ...onnx_export import Exporter, quietly, save
 from ..decisions.deciding import Setting
 from ..decisions.evidence import holds_when_forced, unexported_decision
-from ..decisions.joining import join_paths, share_weights, straight
+from ..decisions.joining import join_paths, straight
 from ..decisions.paths import Exploration, Path, Turn, paths_in
 from ..decisions.records import Script
 from ..decisions.rehearsals import Rehearsals
+from ..decisions.steps import share_weights
 from ..sizes.binding import binding_conditions
 from ..sizes.boundaries import add_boundary
 from ..sizes.conditions import Condition, Question, parse_condition
