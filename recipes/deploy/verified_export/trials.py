@@ -25,6 +25,8 @@ from .sizes.conditions import Condition
 
 OPEN_FILE_BYTES = 60_000_000
 """Sessions of small files stay open. Large ones take turns, for memory."""
+OFF_ITS_PATH = Judgement((), Fault.VALUES, "the trace assumed other sizes")
+"""For a probe that matches, but breaks a condition that binds the trace."""
 Tell = Callable[[str | None, str], object]
 
 
@@ -101,8 +103,7 @@ class Trials:
         if result.outcome is Outcome.MATCHED and not all(
             c.holds(probe.sizes) for c in candidate.binding
         ):
-            judgement = Judgement((), Fault.VALUES, "the model takes other steps than the trace")
-            result = candidate.results[probe] = Result(probe, Outcome.FAILED, judgement)
+            result = candidate.results[probe] = Result(probe, Outcome.FAILED, OFF_ITS_PATH)
         return result.outcome is Outcome.FAILED and not candidate.stopped_by(probe)
 
     def failures(self, candidate: Candidate) -> list[Probe]:

@@ -240,6 +240,12 @@ def exported_wrongly_on_the_rare_side(m, x):
     return m.fc(x)
 
 
+def wrong_on_one_side_at_other_sizes(m, x):
+    if x.max() > 1e4:  # culprit
+        return x / (4 if torch.jit.is_tracing() else torch.ones_like(x[:, 0]).sum())
+    return m.fc(x)
+
+
 def remembers_on_the_rare_side(m, x):
     if m.fc(x).abs().sum() > 1e20:  # culprit
         m.limit = 1.0
@@ -257,6 +263,7 @@ def none_for_nothing(m, x):
         (halves_until_small, "end this loop", "fixed number of steps"),
         (repeats_by_a_value, "takes a number", "Use the number as a tensor"),
         (exported_wrongly_on_the_rare_side, "does not match the model", "NaN gradient"),
+        (wrong_on_one_side_at_other_sizes, "does not match the model", "torch.cond"),
         (remembers_on_the_rare_side, "stores something", "torch.where"),
         (none_for_nothing, "other kinds of outputs", "an empty one for None"),
     ],

@@ -5,29 +5,46 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from ...compare_models import Close, OnnxFile, Probe, verify
+from ...compare_models import Close, Kind, OnnxFile, Probe, verify
 from ..trials import Trials
 from .paths import Path
 from .records import Asked, Comparing, Decision, Ending, Run, Script
 from .rehearsals import Rehearsals
 
-_IDLE_PROBES, _FORCED_PROBES = 3, 24
+_IDLE_PROBES, _ENOUGH_TAKERS, _FORCED_PROBES = 3, 3, 24
 _SAME = Close(1e-6)
 
 
-def holds_when_forced(
-    trials: Trials, eager: Rehearsals, path: Path, file: Callable[[], OnnxFile]
-) -> bool:
-    """Whether the trace of a path matches the model that is held to that path."""
+def _forcible(eager: Rehearsals, path: Path, among: Sequence[Probe], count: int) -> list[Probe]:
+    """About `count` probes on which the model returns when it is held to `path`."""
     assumed = [condition for condition in path.assumed if condition.is_own]
-    fitting = [p for p in trials.probes if all(one.holds(p.sizes) for one in assumed)]
-    chosen = dict.fromkeys([path.at, *fitting[:: len(fitting) // _FORCED_PROBES + 1]])
-    runs = ((probe, eager.run(probe, path.script)) for probe in chosen)
-    probes = [p for p, run in runs if run.ending is Ending.RETURNED and run.follows(path.script)]
+    fitting = [probe for probe in among if all(one.holds(probe.sizes) for one in assumed)]
+    runs = ((p, eager.run(p, path.script)) for p in fitting[:: len(fitting) // count + 1])
+    return [p for p, run in runs if run.ending is Ending.RETURNED and run.follows(path.script)]
+
+
+def holds_when_forced(
+    trials: Trials,
+    eager: Rehearsals,
+    path: Path,
+    takers: Sequence[Probe],
+    file: Callable[[], OnnxFile],
+) -> bool:
+    """Whether a path's trace matches the model that is held to it, where its `takers` show little.
+
+    Those are the probes whose own values take the path. Rare values come at one size only.
+    """
+    sizes = {tuple(probe.sizes.values()) for probe in takers}
+    if len(takers) >= _ENOUGH_TAKERS and (len(sizes) >= _ENOUGH_TAKERS or not path.at.sizes):
+        return True
+    if takers:
+        plain = [probe for probe in trials.probes if probe.kind in (None, Kind.LIKE)]
+        probes = _forcible(eager, path, plain, _FORCED_PROBES // 4)
+    else:
+        probes = _forcible(eager, path, [path.at, *trials.probes], _FORCED_PROBES)
     if not probes:
-        return False
-    checked = verify(eager.forced(path.script), file(), probes)
-    return not checked.failures and not (checked.proves_nothing and len(probes) < 3)
+        return bool(takers)
+    return not verify(eager.forced(path.script), file(), probes).failures
 
 
 def _changes_nothing(trials: Trials, eager: Rehearsals, probe: Probe, script: Script) -> bool:

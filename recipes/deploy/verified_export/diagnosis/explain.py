@@ -9,7 +9,7 @@ from ..fixes import FIXES
 from ..sizes.conditions import Condition
 from ..tracing.attempts import UNEXPORTED
 from ..tracing.tracer import FROZEN, ExportFailure
-from ..trials import Candidate, Trials
+from ..trials import OFF_ITS_PATH, Candidate, Trials
 from .advice import undecided, unexported
 from .eager_runs import first_other_turn
 
@@ -85,10 +85,12 @@ def explain_mismatch(candidate: Candidate, trials: Trials) -> Finding:
         candidate.traced_at,
         trials.failure_by_values(candidate, candidate.traced_at),
     )
-    probe = by_values or min(
-        trials.failures(candidate),
-        key=lambda p: (1 in p.sizes.values(), abs(p.volume - traced.volume)),
-    )
+
+    def oddness(probe: Probe) -> tuple[int, ...]:
+        is_unproven = candidate.results[probe].judgement is OFF_ITS_PATH
+        return is_unproven, 1 in probe.sizes.values(), abs(probe.volume - traced.volume)
+
+    probe = by_values or min(trials.failures(candidate), key=oddness)
     judgement = candidate.results[probe].judgement
     if judgement.fault is Fault.RUNTIME and (refusal := _not_loaded(candidate, trials)):
         return refusal

@@ -97,23 +97,19 @@ class Attempts:
         """A path that no probe takes is in the file only if it matches the model when forced."""
         trials, first = self.trials, next(iter(models))
         traced = [path for path in models if not path.is_twin]
-        takers = {
-            path: next(runs.taking(path.script, [path.at, *trials.probes]), None) for path in traced
-        }
-        self.takers += filter(None, takers.values())
-        forced = [path for path in traced if not takers[path] and path is not first]
-        alone = {path: functools.partial(self._alone, path, models[path]) for path in forced}
-        wrong = {
-            path.model
-            for path in forced
-            if not holds_when_forced(trials, self.eager, path, alone[path])
-        }
+        takers = {path: list(runs.taking(path.script, trials.probes)) for path in traced[1:]}
+        self.takers += (some[0] for some in takers.values() if some)
+        wrong = set()
+        for path, some in takers.items():
+            alone = functools.partial(self._alone, path, models[path])
+            if not holds_when_forced(trials, self.eager, path, some, alone):
+                wrong.add(path.model)
         kept = {path: model for path, model in models.items() if path.model not in wrong}
         model, guards, forks = join_paths(tree, kept)
         repairs, notes = [*candidate.repairs], []
         if lines := ", ".join(dict.fromkeys(turn.decision.where for turn in forks)):
             repairs.append(f"joined {len(kept)} paths under an If at {lines}")
-        if count := len(forced) - len(wrong):
+        if count := sum(path in kept and not some for path, some in takers.items()):
             notes.append(
                 f"No probe takes {count} of the paths. There the model was forced, and compared."
             )
