@@ -37,7 +37,7 @@ from .diagnosis.eager_runs import first_random_call, is_random
 from .diagnosis.explain import finding, weak_reference
 from .report import Report
 from .search import Search
-from .state import Snapshot, find_state, left_as_found, state_finding
+from .state import Snapshot, find_state, latent_state, left_as_found, state_finding
 from .tracing.attempts import Attempts
 from .tracing.unwrapping import plain_copy
 from .trials import Trials
@@ -72,6 +72,18 @@ def _probe(trials: Trials, as_found: Snapshot) -> Finding | None:
             return replace(weak_reference(why), fix=_FIND_THE_NAN, topic="nan_hunt")
         return weak_reference("the eager model's outputs are too near zero")
     return None
+
+
+def _rare_state(attempts: Attempts, as_found: Snapshot) -> Finding | None:
+    """State on a path that only the search has found, or that no probe's values move."""
+    eager, probes = (
+        attempts.trials.eager,
+        [*dict.fromkeys([attempts.trials.example, *attempts.takers])],
+    )
+    stored = {probe: attempts.eager.stored_from_values(probe) for probe in probes}
+    latent = [path for probe in probes for path in latent_state(eager, probe, stored[probe])]
+    state = find_state(eager, probes, as_found, latent) if probes[1:] or latent else None
+    return state_finding(state, eager.signature) if state else None
 
 
 @contextlib.contextmanager
@@ -177,10 +189,8 @@ def verified_export(
             return refusal(trials, [obstacle])
         attempts = Attempts(trials, folder, path.name, time_limit)
         choice = Search(attempts).run(exporters)
-        # The search may have found inputs for a rare path, on which the model remembers.
-        takers = [*dict.fromkeys([trials.example, *attempts.takers])]
-        if takers[1:] and (kept := find_state(trials.eager, takers, as_found)):
-            return refusal(trials, [state_finding(kept, signature)])
+        if obstacle := _rare_state(attempts, as_found):
+            return refusal(trials, [obstacle])
         report = conclude(choice, attempts, loop, path)
         return replace(
             report,

@@ -95,6 +95,11 @@ def nothing_selected(m, x):
     return m.fc(kept).mean(0)
 
 
+def rarely_selects(m, x):
+    kept = x[x[:, 0] > 50]
+    return x + kept.mean(0) if kept.numel() else x
+
+
 def idle_experts(m, x):
     weight, choice = m.fc(x).softmax(-1).max(-1)
     out = torch.zeros_like(x)
@@ -173,6 +178,7 @@ WHOLE = [
     nested_threshold,
     beyond_every_probe,
     nothing_selected,
+    rarely_selects,
     idle_experts,
     only_looks_like_a_skip,
     at_most_five,
@@ -337,6 +343,41 @@ def test_state_on_a_path_that_the_search_found_is_named(export):
         return x * m.limit
 
     assert export(sticky).findings[0].id == "export-stateful"
+
+
+def running_peak(m, x):
+    m.peak = max(m.peak, x.abs().max().item())
+    return x * m.peak
+
+
+def running_peak_in_a_buffer(m, x):
+    m.peaks.copy_(torch.maximum(m.peaks, m.fc(x).abs().max()))
+    return x * m.peaks
+
+
+def counts_rare_values(m, x):
+    m.counts[0] += int((m.fc(x) > 1e20).sum())
+    return -x if m.counts[0] > 20 else x
+
+
+def counts_anew_in_each_call(m, x):
+    m.counts[0] = int((m.fc(x) > 1e20).sum())
+    return x + m.counts[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [running_peak, running_peak_in_a_buffer, counts_rare_values, counts_anew_in_each_call],
+)
+def test_state_that_no_probe_moves_is_found(function, tmp_path):
+    model = Net(function)
+    model.peak, model.peaks, model.counts = 1e9, nn.Buffer(torch.full((1,), 1e9)), [0]
+    report = verified_export(model, torch.rand(4, 8), tmp_path / "m.onnx", exporters=["legacy"])
+    if function is counts_anew_in_each_call:
+        assert report.verdict == "verified", report
+    else:
+        assert report.findings[0].id == "export-stateful" and report.findings[0].file == __file__
+    assert (model.peak, model.peaks.item(), model.counts) == (1e9, 1e9, [0])
 
 
 def test_a_forced_side_writes_no_file_and_waits_for_nobody(export, tmp_path, monkeypatch):

@@ -15,12 +15,19 @@ _IDLE_PROBES, _ENOUGH_TAKERS, _FORCED_PROBES = 3, 3, 24
 _SAME = Close(1e-6)
 
 
-def _forcible(eager: Rehearsals, path: Path, among: Sequence[Probe], count: int) -> list[Probe]:
-    """About `count` probes on which the model returns when it is held to `path`."""
-    assumed = [condition for condition in path.assumed if condition.is_own]
-    fitting = [probe for probe in among if all(one.holds(probe.sizes) for one in assumed)]
-    runs = ((p, eager.run(p, path.script)) for p in fitting[:: len(fitting) // count + 1])
-    return [p for p, run in runs if run.ending is Ending.RETURNED and run.follows(path.script)]
+def _is_fair(eager: Rehearsals, path: Path, probe: Probe, is_taken: bool) -> bool:
+    """Whether the model has a sound answer on `probe` when it is held to `path`.
+
+    Forcing does not fill an empty selection, nor make a logarithm's input positive.
+    """
+    run = eager.run(probe, path.script)
+    if run.ending is not Ending.RETURNED or not run.follows(path.script):
+        return False
+    for decision in (one for one in run.decisions if one.is_forced):
+        is_empty = decision.if_empty is not None and decision.answer != decision.if_empty
+        if (is_empty and decision.by_count) or (is_taken and (is_empty or decision.by_count)):
+            return False
+    return all(one.isfinite().all() for one in eager.forced(path.script)(probe.make()).values())
 
 
 def holds_when_forced(
@@ -37,11 +44,12 @@ def holds_when_forced(
     sizes = {tuple(probe.sizes.values()) for probe in takers}
     if len(takers) >= _ENOUGH_TAKERS and (len(sizes) >= _ENOUGH_TAKERS or not path.at.sizes):
         return True
-    if takers:
-        plain = [probe for probe in trials.probes if probe.kind in (None, Kind.LIKE)]
-        probes = _forcible(eager, path, plain, _FORCED_PROBES // 4)
-    else:
-        probes = _forcible(eager, path, [path.at, *trials.probes], _FORCED_PROBES)
+    among = [p for p in trials.probes if not takers or p.kind in (None, Kind.LIKE)]
+    among = [p for p in among if all(one.holds(p.sizes) for one in path.assumed if one.is_own)]
+    count = _FORCED_PROBES // 4 if takers else _FORCED_PROBES
+    probes = [
+        p for p in among[:: len(among) // count + 1] if _is_fair(eager, path, p, bool(takers))
+    ]
     if not probes:
         return bool(takers)
     return not verify(eager.forced(path.script), file(), probes).failures

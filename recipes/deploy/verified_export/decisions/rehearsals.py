@@ -113,6 +113,15 @@ class Rehearsals:
                 self._call(model, probe, watch)
             watch.run.written = frozenset(found.changes(cells_of(model)))
 
+    def stored_from_values(self, probe: Probe) -> list[Any]:
+        """Where in the model a call leaves something that it made from `probe`'s values."""
+        if self.run(probe).ending is not Ending.RETURNED:
+            return []
+        with left_as_found(model := self._trials.eager.fresh()), quietly():
+            self._call(model, probe, watch := Watch(self.setting, {}))
+            cells = cells_of(model, lambda tensor: True).items()
+            return [path for path, cell in cells if watch.depends_on_values(cell.value)]
+
     def computes_alike(self, probe: Probe, first: Script, second: Script) -> bool:
         """Whether both paths would give one trace. Only the legacy tracer sees all they assume."""
         if not self._as_legacy:

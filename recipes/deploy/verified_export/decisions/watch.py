@@ -107,6 +107,9 @@ class Watch(TorchFunctionMode):
             for array in self.sealed:
                 array.discard_seal()
 
+    def depends_on_values(self, value: Any) -> bool:
+        return bool((origin := self._origins.of(value)) and not origin.by_sizes)
+
     def _note(self, step: str, arguments: Any, result: Any = None) -> None:
         if self.fingerprint:
             self.fingerprint.add(step, arguments, result)

@@ -2,6 +2,7 @@
 
 from .advice import state_finding
 from .cells import Snapshot, cells_of
+from .latent import latent_state
 from .observing import find_state, left_as_found
 from .records import State, Variable
 
@@ -11,6 +12,7 @@ __all__ = [
     "Variable",
     "cells_of",
     "find_state",
+    "latent_state",
     "left_as_found",
     "state_finding",
 ]

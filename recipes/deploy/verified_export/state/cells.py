@@ -59,7 +59,7 @@ def read(home: Any, key: Any) -> Any:
         return MISSING
 
 
-def _write(home: Any, key: Any, value: Any) -> None:
+def write(home: Any, key: Any, value: Any) -> None:
     if read(home, key) is value or (isinstance(key, int) and not isinstance(home, dict)):
         return
     if isinstance(home, dict):
@@ -359,8 +359,8 @@ class Snapshot:
             for undo in self._undoings[key]:
                 undo()
         for cell in cells:
-            _write(cell.home, cell.key, cell.value)
+            write(cell.home, cell.key, cell.value)
 
     def remove(self, cell: Cell) -> None:
         """Take away a `cell` that was not there."""
-        _write(cell.home, cell.key, MISSING)
+        write(cell.home, cell.key, MISSING)

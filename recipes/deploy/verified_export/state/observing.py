@@ -198,12 +198,16 @@ def _harmful(histories: Histories) -> list[Variable]:
 
 
 def find_state(
-    eager: Eager, probes: Sequence[Probe], as_found: Snapshot | None = None
+    eager: Eager,
+    probes: Sequence[Probe],
+    as_found: Snapshot | None = None,
+    latent: Sequence[Path] = (),
 ) -> State | None:
     """The state of the model that no file could follow, or None if it has none.
 
     `probes` begins with the example. The others are run only if the model may write something.
     `as_found` is from `left_as_found`, and undoes what earlier runs wrote to shared places.
+    `latent` is from `latent_state`.
     """
     if as_found:
         as_found.restore()
@@ -214,7 +218,9 @@ def find_state(
         wrote = histories.changes([example]) or watch.wrote_in_place
         second = histories.attempt(example)
         cells = watch.cells() if wrote else watch.start.cells
-        for path in (path for path, cell in cells.items() if is_iterator(cell.value)):
+        for path in (
+            path for path, cell in cells.items() if is_iterator(cell.value) or path in latent
+        ):
             histories.written[path], histories.calls[path] = cells, [example]
             histories.carried.add(path)
         if wrote or any(itertools.starmap(_may_write, watch.functions.items())):
