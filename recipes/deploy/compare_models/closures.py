@@ -1,6 +1,7 @@
 """A deep copy shares functions, so a hook that closes over `self` would write to the original."""
 
 import copy
+from collections import OrderedDict
 from types import CellType, FunctionType
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from .trees import leaves
 
-_STOCK = frozenset(vars(nn.Module()))
+_STOCK, _TABLES = frozenset(vars(nn.Module())), (dict, OrderedDict, set)
 
 
 def attributes_of(model: nn.Module) -> list[Any]:
@@ -43,6 +44,9 @@ def copy_with_closures(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
             new.__kwdefaults__, new.__dict__ = old.__kwdefaults__, old.__dict__
             memo[id(old)] = new
             pairs.append((old, new))
+    # Most of a deep copy's time would go to these.
+    tables = (vars(module).get(name) for module in model.modules() for name in _STOCK)
+    memo |= {id(one): type(one)() for one in tables if type(one) in _TABLES and not one}
     twin = copy.deepcopy(model, memo)
     for old, new in pairs:
         new.__defaults__ = old.__defaults__ and tuple(memo.get(id(v), v) for v in old.__defaults__)

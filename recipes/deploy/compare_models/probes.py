@@ -276,7 +276,8 @@ class ProbeMaker:
         for name, size in example.items():
             twins = [other for other in example if example[other] == size]
             for group, step in itertools.product(([name], twins), (4, 7, 8, 14, 16, 32, 64, size)):
-                if len({probe.sizes[name] for probe in self.accepted}) < 5:
+                met = {probe.sizes[name] for probe in self.accepted}
+                if len(met) < 5 and not met.issuperset(wanted[name]):
                     self.add_thrifty(dict.fromkeys(group, size - step))
                     self.add_thrifty(dict.fromkeys(group, size + step))
         self._add_values_with_room()
