@@ -29,7 +29,7 @@ def healthy():
     return Net(), {"x": torch.randn(2, 3)}, {"x": torch.randn(40, 3)}
 
 def branchy():
-    return Net(lambda y: y if y.sum() > 0 else -y), torch.randn(2, 3)
+    return Net(lambda y: y if y.detach().numpy().sum() > 0 else -y), torch.randn(2, 3)
 
 def crashes_dynamo():
     return Net(lambda y: os.abort() if torch.compiler.is_exporting() else y), torch.randn(2, 3)
