@@ -60,7 +60,6 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "program(name): skipped unless this program is on the PATH")
     if STARTUP not in (path := os.environ.get("PYTHONPATH", "")):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [path, STARTUP]))
-    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # far fewer page faults
     if getattr(config.option, "nbval_lax", False):
         raise pytest.UsageError("Pages run under strict nbval: use --nbval.")
     if getattr(config.option, "nbval", False):
