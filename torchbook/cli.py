@@ -107,6 +107,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     )
     copy.add_argument("--force", action="store_true", help="replace edited files, keeping backups")
 
+    command("audit", "audit", "run a training script, and name its silent bugs by line")
+
     export = command("export", "export", "export a model to ONNX, and verify the file")
     export.epilog = "Exit status: 0 verified, 3 restricted, 1 refused, 2 bad usage."
     export.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -235,6 +237,11 @@ def _hang_up(number: int, frame: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["audit"]:  # the script must get Python's own streams and signals
+        from torchbook.commands import audit
+
+        return audit.main(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a path
         sys.stdout.reconfigure(errors="backslashreplace")
     if argv is None:  # as a program, clean up after `kill` as after Ctrl-C
@@ -242,7 +249,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
             signal.signal(signal.SIGHUP, _hang_up)  # under nohup it stays ignored
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        return _dispatch(words)
     except TorchbookError as error:
         print(f"torchbook: {error}", file=sys.stderr)
         return error.exit_status

@@ -1,0 +1,33 @@
+"""Compiled code must see no observer, or it would compile to other kernels, with other bits."""
+
+import functools
+from typing import Any
+
+from torch.nn.modules import module as modules
+
+from ..running.patches import Hook, Patch
+from ..watch import Watch
+
+
+def keep_out_of_compiled_code(watch: Watch) -> None:
+    def enter() -> Any:
+        watch.ledger.seen.add("compiled code")
+        return watch.step_aside()
+
+    def patch_contexts(frames: Any) -> None:
+        original = frames.OptimizeContext.__init__
+
+        @functools.wraps(original)
+        def initialise(context: Any, *args: Any, **kwargs: Any) -> None:
+            original(context, *args, **kwargs)
+            context.enter_exit_hooks.append(enter)
+
+        watch.patches.append(Patch(frames.OptimizeContext, "__init__", initialise))
+
+    def has_a_hook_of_the_users() -> bool:
+        ours = {patch.id for patch in watch.patches if isinstance(patch, Hook)}
+        names = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+        return any(getattr(modules, f"_global_{name}").keys() - ours for name in names)
+
+    watch.after_import("torch._dynamo.eval_frame", patch_contexts)
+    watch.patches.append(Patch(modules, "_has_any_global_hook", has_a_hook_of_the_users))

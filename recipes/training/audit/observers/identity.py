@@ -1,0 +1,38 @@
+"""Records about the program's objects, which neither mark them nor keep them alive."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+Record = TypeVar("Record")
+
+
+class ByIdentity(Generic[Record]):
+    """Like torch's WeakIdKeyDictionary, but a look-up is cheap enough for every operator."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Record]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def get(self, thing: object) -> Record | None:
+        entry = self._entries.get(id(thing))
+        return entry[1] if entry else None
+
+    def set(self, thing: object, record: Record) -> Record:
+        entries, key = self._entries, id(thing)
+        entries[key] = weakref.ref(thing, lambda _: entries.pop(key, None)), record
+        return record
+
+    def pop(self, thing: object) -> Record | None:
+        entry = self._entries.pop(id(thing), None)
+        return entry[1] if entry else None
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def items(self) -> Iterator[tuple[Any, Record]]:
+        for ref, record in list(self._entries.values()):
+            if (thing := ref()) is not None:
+                yield thing, record

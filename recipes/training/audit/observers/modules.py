@@ -1,0 +1,248 @@
+"""Where modules are made, replaced, switched and called."""
+
+import sys
+from collections import Counter
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.utils.checkpoint import CheckpointFunction
+
+from ..ledger import MOST, Layer, Model, Site
+from ..ledger.facts import Dropout
+from ..ledger.models import Switch
+from ..places import Place, call_path, frames, here
+from ..purpose import call_text, purpose_of_arguments
+from ..tensors import is_running_for_real, tensors_in, unwrapped
+from ..watch import Observation
+from .scene import Call, Operation, Scene
+
+# In eval mode these have a fast path with other rounding, which any torch function mode turns off.
+_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_CLOSE_CALLS = 3
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
+
+
+def _kind_that_has_a_mode(module: nn.Module) -> str:
+    if isinstance(module, _BatchNorm):
+        return "BatchNorm" * module.track_running_stats
+    if isinstance(module, nn.RNNBase):
+        return "dropout" * (module.dropout > 0 and module.num_layers > 1)
+    return "dropout" * (isinstance(module, _DropoutNd) and module.p > 0)
+
+
+class Modules:
+    def __init__(self, scene: Scene) -> None:
+        self.scene, watch = scene, scene.watch
+        self.structure = 0
+        self.scanned: dict[Model, int] = {}
+        self.opened_at: Counter[Place | None] = Counter()
+        self.is_close = self.in_checkpoint = False
+        self.graphless_checkpoint: Place | None = None
+        self.shield_depth = 0
+        enter, leave = watch.guard("modules", self._enter), watch.guard("modules", self._leave)
+        calling = scene.calling
+
+        def entering(module: nn.Module, args: tuple[Any, ...]) -> None:
+            if calling:
+                if self.is_close or module is calling[0]:
+                    enter(module, args, None)
+            elif (module._modules or module._parameters) and watch.thread is not None:
+                enter(module, args, sys._getframe(1).f_locals.get("kwargs", {}))
+
+        def leaving(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+            if calling and calling[-1] is module and watch.owner == get_ident():
+                leave(output)
+
+        registering = watch.guard("modules", self._register)
+        watch.hook(hooks.register_module_forward_pre_hook(entering))
+        watch.hook(hooks.register_module_forward_hook(leaving, always_call=True))
+        watch.hook(hooks.register_module_module_registration_hook(registering))
+        watch.wrap(nn.Module, "__init__", "modules", self._make)
+        watch.wrap(nn.Module, "train", "modules", self._switch)
+        watch.wrap(CheckpointFunction, "forward", "modules", self._checkpoint)
+        scene.on("operator", "modules", self._find_dropout)
+        scene.on("review", "modules", self._rescan)
+
+    def _make(self, module: nn.Module, *args: Any, **kwargs: Any) -> Observation:
+        is_fresh = not any("pretrained" in frame.f_code.co_name for frame in frames())
+        layer = Layer(type(module).__name__, here(), is_fresh, self.scene.optimizers_made)
+        self.scene.layers.set(module, layer)
+        yield
+
+    def _register(self, parent: nn.Module, name: str, new: nn.Module | None) -> None:
+        self.structure += 1
+        old = parent._modules.get(name)
+        if old is not None and new is not None and old is not new:
+            weights = filter(None, map(self.scene.weights.get, old.parameters()))
+            if any(weight.holders for weight in weights):
+                for module in new.modules():
+                    self.scene.layer(module).replaced = here()
+
+    def _switch(self, module: nn.Module, mode: bool = True) -> Observation:
+        scene, place = self.scene, here()
+        for inner in module.modules():
+            if inner is module or scene.models.get(inner):
+                layer = scene.layer(inner)
+                layer.switch = Switch(place, mode, scene.ledger.steps, set())
+                layer.eval_places.update([] if mode else [place])
+                layer.eval_calls += not mode
+        yield
+
+    def _checkpoint(self, context: Any, function: Any, keep: bool, *args: Any) -> Observation:
+        has_graph = any(isinstance(one, Tensor) and one.requires_grad for one in args)
+        self.in_checkpoint, self.graphless_checkpoint = True, None if has_graph else here()
+        try:
+            yield
+        finally:
+            self.in_checkpoint, self.graphless_checkpoint = False, None
+
+    def _adopt(self, model: Model, root: nn.Module, prefix: str, *, hidden: bool) -> None:
+        for name, module in root.named_modules(prefix=prefix):
+            layer = self.scene.layer(module)
+            if name or layer.model is None:
+                layer.model, layer.name, layer.is_hidden = model, name, hidden
+            for own, tensor in module._parameters.items():
+                if isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor):
+                    weight = self.scene.weight(tensor)
+                    weight.layer, weight.name = layer, f"{layer.name or layer.kind}.{own}"
+                    if tensor.requires_grad and not weight.trainable and not weight.holders:
+                        weight.was_frozen = True
+                        self.scene.window.open()
+                    weight.trainable = tensor.requires_grad
+                    model.weights.append(weight)
+
+    def _scan(self, model: Model, module: nn.Module) -> None:
+        if model in self.scene.ledger.models:
+            self.scanned[model] = self.structure
+        model.weights = []
+        self._adopt(model, module, "", hidden=False)
+
+    def _rescan(self) -> None:
+        for module, model in self.scene.models.items():
+            self._scan(model, module)
+
+    def _model(self, module: nn.Module) -> Model | None:
+        scene = self.scene
+        if not (model := scene.models.get(module)):
+            if next(module.parameters(), None) is None:
+                return None
+            model = scene.models.set(module, Model(scene.layer(module)))
+            scene.ledger.models += [model] * (len(scene.ledger.models) < MOST)
+            self._scan(model, module)
+        elif self.scanned.get(model, self.structure) != self.structure:
+            self._scan(model, module)
+        return model
+
+    def _site(self, model: Model, module: nn.Module) -> Site | None:
+        scene = self.scene
+        loader, graded = scene.feeding and scene.feeding.loader, torch.is_grad_enabled()
+        key = call_path(), loader, graded, module.training
+        if (site := model.sites.get(key)) or len(model.sites) >= MOST:
+            return site
+        is_kept = model in scene.ledger.models
+        purpose = (loader and loader.purpose) or (purpose_of_arguments() if is_kept else "")
+        site = Site(here(), purpose, loader, graded, module.training, scene.ledger.steps)
+        switch = model.layer.switch
+        site.follows_train = bool(
+            switch and switch.training and switch.step == scene.ledger.steps and model.steps
+        )
+        if graded and not any(other.with_gradients for other in model.sites.values()):
+            self.opened_at[site.place] += 1
+            if self.opened_at[site.place] <= 3:
+                scene.window.open()
+        model.sites[key] = site
+        return site
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
+        scene = self.scene
+        if self.graphless_checkpoint and scene.window.is_open:
+            for tensor in module.parameters():
+                scene.weight(tensor).behind_checkpoint = self.graphless_checkpoint
+        if scene.calling:
+            scene.calling.append(module)
+            self._enter_layer(module)
+        else:
+            self._enter_model(module, args, kwargs)
+        if isinstance(module, _FAST_PATHS) and not module.training and not scene.is_shielded:
+            scene.is_shielded, self.shield_depth = bool(scene.calling), len(scene.calling)
+            scene.refresh()
+
+    def _enter_model(self, wrapper: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
+        scene, module = self.scene, unwrapped(wrapper)
+        is_repeated = self.in_checkpoint or torch._C._current_graph_task_id() != -1
+        model = None if is_repeated or not is_running_for_real() else self._model(module)
+        scene.site = site = model and self._site(model, module)
+        scene.calling.append(wrapper)
+        scene.window.count_call()
+        if model and site:
+            site.calls += 1
+            scene.is_curious = site.calls <= _CLOSE_CALLS and model in scene.ledger.models
+            if model.layer.switch:
+                model.layer.switch.callers.add(site)
+            model.is_compiled |= "_orig_mod" in wrapper._modules
+            inputs = list(tensors_in((args, kwargs)))
+            scene.tell("call", Call(module, wrapper, model, site, args, kwargs, inputs))
+            if model.is_compiled and scene.is_curious:
+                for inner in module.modules():
+                    self._note_mode(inner, site)
+        self.is_close = scene.window.is_open or scene.is_curious
+        scene.refresh()
+
+    def _note_mode(self, module: nn.Module, site: Site) -> None:
+        if kind := _kind_that_has_a_mode(module):
+            layer = self.scene.layer(module)
+            if layer.model and not layer.is_hidden:
+                (site.awake if module.training else site.asleep)[layer.name] = kind
+
+    def _enter_layer(self, module: nn.Module) -> None:
+        scene = self.scene
+        if not scene.site or not (model := scene.models.get(unwrapped(scene.calling[0]))):
+            return
+        if scene.layer(module).model is None and unwrapped(module) is module:
+            for name, value in vars(scene.calling[-2]).items():
+                members = value.values() if isinstance(value, dict) else value
+                is_plain = isinstance(value, list | tuple | dict) and name != "_modules"
+                if is_plain and any(member is module for member in members):
+                    owner = scene.layer(scene.calling[-2]).name
+                    self._adopt(model, module, f"{owner}.{name}".lstrip("."), hidden=True)
+        self._note_mode(module, scene.site)
+
+    def _leave(self, output: Any) -> None:
+        scene = self.scene
+        if scene.is_shielded and len(scene.calling) == self.shield_depth:
+            scene.is_shielded = False
+            scene.refresh()
+        scene.calling.pop()
+        if not scene.calling and (site := scene.site) and self.is_close:
+            outputs = list(tensors_in(output))[:4]
+            for tensor in [] if site.backpropagated else outputs:
+                scene.when_backpropagated(
+                    tensor, "modules", lambda _: setattr(site, "backpropagated", True)
+                )
+            scene.tell("return", site, outputs)
+
+    def _find_dropout(self, op: Operation) -> None:
+        scene, site = self.scene, self.scene.site
+        if op.name in _DROPOUTS:
+            probability, is_on = op.argument(1, "p"), op.argument(2, "training", True)
+            is_on = op.kwargs.get("train", is_on)
+        elif op.name == "scaled_dot_product_attention":
+            probability, is_on = op.argument(4, "dropout_p", 0.0), True
+        else:
+            return
+        if not (scene.calling and site and probability):
+            return
+        module, layer = scene.calling[-1], scene.layer(scene.calling[-1])
+        name = layer.name or layer.kind
+        if is_on == module.training and layer.model and not layer.is_hidden:
+            (site.awake if is_on else site.asleep).setdefault(name, "dropout")
+        elif is_on and not site.in_train_mode and site.calls <= _CLOSE_CALLS:
+            place = scene.place_of_operator()
+            if all(known.place != place for known in site.dropouts):
+                is_explicit = "True" in call_text().replace("inplace=True", "")
+                site.dropouts.append(Dropout(place, op.name, probability, name, is_explicit))

@@ -1,0 +1,99 @@
+"""Where optimisers are made, what they hold, and their steps, which are the audit's clock."""
+
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.optim import optimizer as hooks
+
+from ..ledger import Optimizer
+from ..ledger.facts import Resumed
+from ..places import here
+from ..watch import Observation
+from .scene import Scene
+
+_MOST_HOLDERS = 8
+
+
+class Optimizers:
+    def __init__(self, scene: Scene) -> None:
+        self.scene, watch = scene, scene.watch
+        self.depths: dict[int, int] = {}
+        before, after = (watch.guard("optimizers", one) for one in (self._before, self._after))
+
+        def stepping(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+            if watch.owner != get_ident():
+                scene.ledger.seen.add("other threads")
+            before(optimizer)
+
+        watch.hook(hooks.register_optimizer_step_pre_hook(stepping))
+        watch.hook(hooks.register_optimizer_step_post_hook(lambda one, *_: after(one)))
+        watch.wrap(torch.optim.Optimizer, "add_param_group", "optimizers", self._add_group)
+        watch.wrap(torch.optim.Optimizer, "load_state_dict", "optimizers", self._load)
+        scene.on("review", "optimizers", self._read_all_groups)
+
+    def _read_groups(self, optimizer: torch.optim.Optimizer, record: Optimizer) -> None:
+        record.weights = []
+        for tensor in (one for group in optimizer.param_groups for one in group["params"]):
+            if not torch.nn.parameter.is_lazy(tensor):
+                record.weights.append(weight := self.scene.weight(tensor))
+                weight.trainable = tensor.requires_grad
+                if record not in weight.holders and len(weight.holders) < _MOST_HOLDERS:
+                    weight.holders.append(record)
+
+    def _read_all_groups(self) -> None:
+        for optimizer, record in self.scene.optimizers.items():
+            self._read_groups(optimizer, record)
+
+    def _add_group(self, optimizer: torch.optim.Optimizer, param_group: Any) -> Observation:
+        yield
+        record = self.scene.optimizer(optimizer, here())
+        self._read_groups(optimizer, record)
+        if record.ordinal_at_its_line < 3:
+            self.scene.window.open()
+
+    def _load(self, optimizer: torch.optim.Optimizer, state_dict: Any) -> Observation:
+        yield
+        group, record = state_dict["param_groups"][0], self.scene.optimizer(optimizer)
+        if "initial_lr" in group and not record.steps:
+            rate, initial = float(group["lr"]), float(group["initial_lr"])
+            if state_dict["state"] or rate != initial:
+                self.scene.ledger.enter(Resumed(here(), record, rate, initial))
+
+    def _before(self, optimizer: torch.optim.Optimizer) -> None:
+        scene = self.scene
+        self.depths[id(optimizer)] = depth = self.depths.get(id(optimizer), 0) + 1
+        if depth == 1:  # a subclass's step may call its parent's
+            record = scene.optimizer(optimizer)
+            if not record.steps:
+                self._read_groups(optimizer, record)
+                record.stepped_at = here()
+                if type(optimizer).__module__.startswith("torch.optim."):
+                    scene.ledger.seen.add("a stock optimiser")
+            scene.stepping += 1
+            scene.tell("step", optimizer, record)
+
+    def _after(self, optimizer: torch.optim.Optimizer) -> None:
+        scene = self.scene
+        if (depth := self.depths.pop(id(optimizer), 0)) != 1:
+            self.depths.update({id(optimizer): depth - 1} if depth else {})
+            return
+        record = scene.optimizer(optimizer)
+        scene.stepping -= 1
+        scene.ledger.steps += 1
+        record.steps += 1
+        scene.tell("stepped", optimizer, record)
+        if record.steps == 1:
+            for weight in record.weights:
+                if weight.layer and weight.trainable:
+                    weight.layer.is_fresh = False
+        was_open = scene.window.is_open
+        scene.window.count_step(record)
+        scene.is_curious = False
+        count = record.steps if record.ordinal_at_its_line < 3 else scene.ledger.steps
+        is_due = count >= 4 and count.bit_count() == 1
+        if is_due or scene.has_news or was_open != scene.window.is_open:
+            scene.has_news = False
+            scene.tell("review")
+            scene.watch.review()
+        scene.refresh()

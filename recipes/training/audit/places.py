@@ -1,0 +1,84 @@
+"""From the stack to a line of the user's own code."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+_OURS = Path(__file__).parent
+_claimed: list[Path] = []
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        path = Path(self.file)
+        is_cell = self.file.startswith("<") or path.parent.name.startswith("ipykernel_")
+        return f"line {self.line}" if is_cell else f"{path.name}:{self.line}"
+
+
+def claim(path: Path) -> None:
+    """Count a program as the user's own, although it may be installed like a library."""
+    _claimed.append(path)
+    is_users.cache_clear()
+
+
+@cache
+def _holds_libraries(folder: str) -> bool:
+    return any(Path(folder).glob("*.dist-info"))
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(f"{_OURS}{os.sep}")
+
+
+@cache
+def is_users(file: str) -> bool:
+    if file.startswith("<"):
+        return not file.startswith(("<frozen", "<eval_with_key"))
+    path = Path(file)
+    if is_ours(file) or any(path.is_relative_to(one) for one in _claimed):
+        return not is_ours(file)
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return False
+    installed = [one for one in sys.path[1:] if one and _holds_libraries(one)]
+    return not any(path.is_relative_to(one) for one in [sysconfig.get_path("stdlib"), *installed])
+
+
+def frames() -> Iterator[FrameType]:
+    """The running program's frames, innermost first, without whatever launched it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "_execute_program":
+        yield frame
+        frame = frame.f_back
+
+
+def here() -> Place | None:
+    """The innermost line of the user's own code."""
+    for frame in frames():
+        if is_users(frame.f_code.co_filename):
+            return Place(frame.f_code.co_filename, frame.f_lineno)
+    return None
+
+
+def caller_file() -> str:
+    """The file that called what is being observed."""
+    return next((f.f_code.co_filename for f in frames() if not is_ours(f.f_code.co_filename)), "")
+
+
+def call_path() -> tuple[int, ...]:
+    """Tells apart the ways in which the user's code gets here."""
+    return tuple(
+        [
+            part
+            for frame in frames()
+            if is_users(frame.f_code.co_filename)
+            for part in (id(frame.f_code), frame.f_lineno)
+        ]
+    )

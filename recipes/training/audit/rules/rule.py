@@ -1,0 +1,93 @@
+"""What a rule is, and the words that rules share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..ledger import Ledger, Optimizer
+from ..places import Place
+
+
+class Claim(NamedTuple):
+    place: Place | None
+    cause: str
+    module: str | None = None
+    sure: bool = True
+    """A claim that is still not sure at the end of the run becomes a note."""
+    about: object = None
+    """Claims about the same thing are one bug, whatever their lines."""
+
+
+Check = Callable[[Ledger], Iterator[Claim]]
+Lack = Callable[[Ledger], str | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    id: str
+    check: Check
+    fix: str
+    topic: str
+    sources: list[str]
+    """The observers that it relies on."""
+    lacks: Lack
+    """Why the run gave it nothing to judge."""
+    follows_from: tuple[str, ...]
+    """It is silent beside these, whose consequence it would be."""
+
+
+def rule(
+    id: str,
+    *,
+    fix: str,
+    sources: str,
+    lacks: Lack,
+    topic: str = "audit",
+    follows_from: tuple[str, ...] = (),
+) -> Callable[[Check], Rule]:
+    every = ["optimizers", *sources.split()]
+    return lambda check: Rule(id, check, fix, topic, every, lacks, follows_from)
+
+
+def without_steps(ledger: Ledger) -> str | None:
+    if any(optimizer.watched >= 4 for optimizer in ledger.optimizers):
+        return None
+    if "other threads" in ledger.seen:
+        return "The training ran in another thread than the one that began the audit."
+    inside = " outside compiled code" * ("compiled code" in ledger.seen)
+    return f"No torch.optim optimiser made four steps{inside}."
+
+
+def without(thing: str, why: str, *, first: Lack = without_steps) -> Lack:
+    return lambda ledger: first(ledger) or (None if thing in ledger.seen else why)
+
+
+def without_passes(ledger: Ledger) -> str | None:
+    return (
+        None if len(ledger.gradients.passes) >= 2 else "Fewer than two backward passes were seen."
+    )
+
+
+def without_evaluation(ledger: Ledger) -> str | None:
+    if any(site.evaluates for _, site in ledger.sites()):
+        return None
+    return "No model was seen in an evaluation."
+
+
+def listed(names: Iterable[str]) -> str:
+    quoted = [f"`{name}`" for name in dict.fromkeys(names)]
+    if len(quoted) > 3:
+        return f"{', '.join(quoted[:2])} and {len(quoted) - 2} more"
+    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
+
+
+def at(place: Place | None) -> str:
+    return f" at {place}" if place else ""
+
+
+def named(optimizer: Optimizer) -> str:
+    return f"the {optimizer.kind}" + (f" of {optimizer.made}" if optimizer.made else " optimiser")
+
+
+def sentence(text: str) -> str:
+    return text[0].upper() + text[1:]

@@ -1,0 +1,1 @@
+"""Start a program as `python` would, and follow it into its imports and its child processes."""

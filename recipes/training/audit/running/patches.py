@@ -1,0 +1,37 @@
+"""Replacements that can be taken back, and put in again."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+
+class Patch:
+    """Sets an attribute of a class or module. What a library has put over it is left in place."""
+
+    def __init__(self, owner: Any, name: str, new: Any) -> None:
+        self.owner, self.name, self.old, self.new = owner, name, vars(owner)[name], new
+        self.apply()
+
+    def apply(self) -> None:
+        if vars(self.owner).get(self.name) is self.old:
+            setattr(self.owner, self.name, self.new)
+
+    def lift(self) -> None:
+        if vars(self.owner).get(self.name) is self.new:
+            setattr(self.owner, self.name, self.old)
+
+
+class Hook:
+    """One of torch's global hooks, given the handle that registering it returned."""
+
+    def __init__(self, handle: Any, *more: MutableMapping[int, Any]) -> None:
+        tables = [ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
+        self.id = handle.id
+        self.entries = [(table, table[self.id]) for table in (*tables, *more) if self.id in table]
+
+    def apply(self) -> None:
+        for table, value in self.entries:
+            table[self.id] = value
+
+    def lift(self) -> None:
+        for table, _ in self.entries:
+            table.pop(self.id, None)
