@@ -1,11 +1,14 @@
 """Run each cause's broken and fixed program, and check what `why` makes of their output.
 
+The programs of a silent bug raise nothing, and run under `audit` instead.
+
 python -m tools.run_causes [ID | TOPIC]... [--json] [--show]
 
 Each program runs in a fork of this process, since importing torch costs more than any of them.
 """
 
 import argparse
+import atexit
 import contextlib
 import gc
 import importlib
@@ -18,12 +21,13 @@ import tempfile
 import time
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from torchbook.page.gate import lack
 from torchbook.recipes.deploy.other_runtimes.worker import import_openvino
+from torchbook.recipes.training import audit
 from torchbook.why import explain
 from torchbook.why.store import Cause, causes
 
@@ -31,6 +35,7 @@ from torchbook.why.store import Cause, causes
 _PRELOADED = """
     setuptools numpy onnx onnxruntime onnxscript torch torch._dynamo torchvision
     torch._inductor.compile_fx onnxscript.function_libs.torch_lib.ops
+    torchbook.recipes.training.audit.observers
 """
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # the same errors on a machine that has a GPU
@@ -46,9 +51,10 @@ _SECONDS = 120
 class Run(NamedTuple):
     status: int
     output: str
+    findings: Sequence[str] = ()
 
 
-def _be_the_program(script: Path, log: Path) -> NoReturn:
+def _be_the_program(script: Path, log: Path, *, audited: bool) -> NoReturn:
     status = 1
     try:
         os.setsid()
@@ -58,11 +64,15 @@ def _be_the_program(script: Path, log: Path) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
         os.dup2(1, 2)
-        sys.argv, sys.path[0] = [str(script)], str(script.parent)
-        main = sys.modules["__main__"] = types.ModuleType("__main__")
-        main.__file__ = str(script)
-        exec(compile(script.read_bytes(), script, "exec"), vars(main))
-        status = 0
+        if audited:
+            atexit._clear()  # they are this tool's, and the audit would run them
+            status = audit.main(["--report", str(log.with_name("report")), script.name])
+        else:
+            sys.argv, sys.path[0] = [str(script)], str(script.parent)
+            main = sys.modules["__main__"] = types.ModuleType("__main__")
+            main.__file__ = str(script)
+            exec(compile(script.read_bytes(), script, "exec"), vars(main))
+            status = 0
     except BaseException as error:
         own_frames = error.__traceback__ and error.__traceback__.tb_next
         traceback.print_exception(type(error), error, own_frames)
@@ -72,7 +82,7 @@ def _be_the_program(script: Path, log: Path) -> NoReturn:
         os._exit(status)
 
 
-def run(source: str) -> Run:
+def run(source: str, *, audited: bool = False) -> Run:
     """Run a program as `python main.py` would, in an empty folder."""
     with tempfile.TemporaryDirectory() as scratch:
         script, log = Path(scratch, "project", "main.py"), Path(scratch, "log")
@@ -80,14 +90,25 @@ def run(source: str) -> Run:
         script.write_text(source, "utf-8")
         sys.stdout.flush()
         if (child := os.fork()) == 0:
-            _be_the_program(script, log)
+            _be_the_program(script, log, audited=audited)
         try:
             os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # so that its id is still ours
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child, signal.SIGKILL)  # the workers that it left behind
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        return Run(status, log.read_text("utf-8", "replace"))
+        report = log.with_name("report")
+        findings = json.loads(report.read_bytes())["findings"] if report.exists() else []
+        return Run(status, log.read_text("utf-8", "replace"), [one["id"] for one in findings])
+
+
+def faults_of_audit(cause: Cause, broken: Run, fixed: Run) -> Iterator[str]:
+    for name, outcome, expected in [("broken", broken, [cause.id]), ("fixed", fixed, [])]:
+        if (outcome.status, list(outcome.findings)) != (len(expected), expected):
+            said = f"{name} exits with {outcome.status} and has the findings {outcome.findings}"
+            yield f"{said}:\n{outcome.output[-3000:]}"
+        elif "A fault in the audit" in outcome.output:
+            yield f"{name} makes the audit fail:\n{outcome.output[-3000:]}"
 
 
 def faults(cause: Cause, broken: Run, fixed: Run) -> Iterator[str]:
@@ -106,9 +127,10 @@ def _check(cause: Cause) -> dict[str, object]:
     if why := next(filter(None, map(lack, cause.needs)), None):
         return {"not_run": why, "faults": []}
     start = time.monotonic()
-    broken, fixed = run(cause.broken), run(cause.fixed)
+    audited = cause.evidence == "audited"
+    broken, fixed = run(cause.broken, audited=audited), run(cause.fixed, audited=audited)
     return {
-        "faults": list(faults(cause, broken, fixed)),
+        "faults": list((faults_of_audit if audited else faults)(cause, broken, fixed)),
         "output": broken.output,
         "seconds": round(time.monotonic() - start, 2),
     }

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import ROOT, python
-from tools.run_causes import Run, faults
+from tools.run_causes import Run, faults, faults_of_audit
 from torchbook.why.store import causes
 
 OOM = "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB"
@@ -37,4 +37,18 @@ def test_broken_and_fixed(id, results):
 )
 def test_a_program_that_proves_nothing_is_a_fault(broken, fixed, fault):
     (found,) = faults(causes()["cuda-oom"], broken, fixed)
+    assert found.startswith(fault)
+
+
+@pytest.mark.parametrize(
+    ("broken", "fixed", "fault"),
+    [
+        (Run(0, ""), Run(0, ""), "broken exits with 0"),
+        (Run(1, "", ["prediction-broadcasts", "nothing-loaded"]), Run(0, ""), "broken exits with 1"),
+        (Run(1, "", ["prediction-broadcasts"]), Run(1, ""), "fixed exits with 1"),
+        (Run(1, "", ["prediction-broadcasts"]), Run(0, "A fault in the audit"), "fixed makes"),
+    ],
+)
+def test_a_silent_bug_must_be_the_one_finding_of_its_program(broken, fixed, fault):
+    (found,) = faults_of_audit(causes()["prediction-broadcasts"], broken, fixed)
     assert found.startswith(fault)

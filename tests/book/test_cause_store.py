@@ -12,6 +12,7 @@ from torchbook.errors import TorchbookError
 from torchbook.files import CAUSES
 from torchbook.recipes.deploy.quantize.pipeline import FIXES as QUANTIZE_FIXES
 from torchbook.recipes.deploy.verified_export.fixes import FIXES
+from torchbook.recipes.training.audit.rules import RULES
 from torchbook.why.store import causes, read_causes
 
 ENTRY = "[a]\nmeaning = 'Why.'\n[[a.situations]]\nfix = 'How.'\n"
@@ -66,6 +67,12 @@ def test_quantize_prints_a_fix_of_the_store(id):
     assert QUANTIZE_FIXES[id] in [situation.fix for situation in causes()[id].situations]
 
 
+def test_each_rule_of_the_audit_is_a_cause_with_its_fix_and_its_page():
+    audited = [cause for cause in causes().values() if cause.evidence == "audited"]
+    stored = {one.id: (one.situations[0].fix, [*one.see_also, one.topic][0]) for one in audited}
+    assert {rule.id: (rule.fix, rule.topic) for rule in RULES} == stored
+
+
 def test_the_doctor_reports_ids_and_pages_of_the_store():
     findings = set(doctors_findings())
     assert len(findings) > 15
@@ -89,7 +96,9 @@ def test_evidence_is_what_the_cause_has_to_show():
     records = [record for page in pages() for record in records_of(page.notebook, "error")]
     on_a_page = {(record["id"], record["evidence"]) for record in records}
     for cause in causes().values():
-        if not cause.symptom:
+        if cause.evidence == "audited":
+            assert not cause.symptom and cause.broken != cause.fixed, cause.id
+        elif not cause.symptom:
             assert (cause.evidence, cause.program) == ("finding", ""), cause.id
         elif cause.evidence == "quoted":
             assert cause.source.startswith("https://") and not cause.program, cause.id

@@ -7,7 +7,7 @@ from torchbook.errors import UsageError
 from torchbook.page.output import emit
 from torchbook.why.answers import Answer, answers_to
 from torchbook.why.guesses import guess_pages
-from torchbook.why.layout import EVIDENCE, as_text
+from torchbook.why.layout import EVIDENCE, EXAMPLE, as_text
 
 
 def _link(page: Page) -> str:
@@ -30,8 +30,7 @@ def _as_html(answer: Answer) -> str:
     parts.append(f"<ol>{''.join(f'<li>{escape(fix)}</li>' for fix in answer.fixes)}</ol>")
     parts.append(f"<p>Read more: {_link(find_page(known.topic))}</p>")
     if known.program:
-        about = "A small program that fails with the - lines, and runs with the + lines"
-        parts.append(f"<details><summary>{about}</summary>{_code(known.program)}</details>")
+        parts.append(f"<details><summary>{EXAMPLE}</summary>{_code(known.program)}</details>")
     return "".join(parts)
 
 

@@ -10,8 +10,10 @@ EVIDENCE = {
     "reproduced": "reproduced from real library code",
     "stand-in": "reproduced with a stand-in",
     "quoted": "quoted, not produced here",
+    "audited": "a silent bug that torchbook audit finds",
     "finding": "a finding of torchbook export or doctor",
 }
+EXAMPLE = "A small program that has the problem with the - lines, and not with the + lines"
 
 
 def printable(text: str) -> str:
@@ -37,8 +39,7 @@ def _place(frame: Frame) -> list[str]:
 
 def _example(program: str) -> list[str]:
     lines = [line for line in program.splitlines() if not line.startswith(("  import ", "  from "))]
-    heading = "A small program that fails with the - lines, and runs with the + lines:"
-    return [heading, *(line for line in lines if line.strip())]
+    return [f"{EXAMPLE}:", *(line for line in lines if line.strip())]
 
 
 def as_text(answer: Answer, page: str, *, with_example: bool = True) -> str:

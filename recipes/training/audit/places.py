@@ -67,6 +67,17 @@ def here() -> Place | None:
     return None
 
 
+def maker_of(thing: object) -> Place | None:
+    """The user's line that is making `thing`, and not one of its own constructors."""
+    own = {getattr(vars(kind).get("__init__"), "__code__", None) for kind in type(thing).__mro__}
+    for frame in frames():
+        if frame.f_code in own:
+            own.remove(frame.f_code)
+        elif is_users(frame.f_code.co_filename):
+            return Place(frame.f_code.co_filename, frame.f_lineno)
+    return None
+
+
 def caller_file() -> str:
     """The file that called what is being observed."""
     return next((f.f_code.co_filename for f in frames() if not is_ours(f.f_code.co_filename)), "")

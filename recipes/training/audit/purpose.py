@@ -81,9 +81,9 @@ def _sources(name: str, scope: ast.AST, line: int) -> list[ast.AST]:
         if targets[0].lineno <= line and name in _names(targets):
             bindings.append((targets[0].lineno, value))
     found: list[ast.AST] = []
-    for _, value in sorted(bindings, key=lambda pair: -pair[0]):
-        found.append(value)
-        if name not in _names([value]):  # as in `x = x.to(device)`, which says nothing yet
+    for _, source in sorted(bindings, key=lambda pair: -pair[0]):
+        found.append(source)
+        if name not in _names([source]):  # as in `x = x.to(device)`, which says nothing yet
             break
     return found
 
@@ -147,6 +147,13 @@ def names_assigned() -> set[str]:
     """What the user's running statement assigns to."""
     path = next(map(_nodes_around, _users_frames()), [])
     return {name for node in path if isinstance(node, ast.Assign) for name in _names(node.targets)}
+
+
+def is_conditional() -> bool:
+    """Whether the user's running statement is under an `if` that compares for less or more."""
+    path = next(map(_nodes_around, _users_frames()), [])
+    tests = (inner for node in path if isinstance(node, ast.If) for inner in ast.walk(node.test))
+    return any(isinstance(node, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for node in tests)
 
 
 def is_stepped_in_source() -> bool:

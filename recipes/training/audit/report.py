@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
-def _paragraph(label: str, text: str) -> str:
+def _wrapped(mark: str, text: str) -> str:
     text = "".join(c if c.isprintable() else " " for c in text)  # names must not steer a terminal
     return textwrap.fill(
         text,
         100,
-        initial_indent=f"  {label:7}",
-        subsequent_indent=" " * 9,
+        initial_indent=mark,
+        subsequent_indent=" " * len(mark),
         break_long_words=False,
         break_on_hyphens=False,
     )
@@ -35,9 +35,10 @@ class Finding:
         lines = [self.id]
         if self.file and self.line:
             code = linecache.getline(self.file, self.line).strip()[:300]
-            lines.append(_paragraph("Line:", f"{self.file}:{self.line}: {code}"))
-        fields = {"Seen:": self.cause, "Fix:": self.fix, "Page:": self.topic}
-        return "\n".join([*lines, *(_paragraph(*pair) for pair in fields.items())])
+            lines += [_wrapped("  Line:  ", f"{self.file}:{self.line}")]
+            lines += [_wrapped(" " * 11, code)] * bool(code)
+        fields = {"  Seen:  ": self.cause, "  Fix:   ": self.fix, "  Page:  ": self.topic}
+        return "\n".join([*lines, *(_wrapped(*pair) for pair in fields.items())])
 
 
 @dataclass
@@ -64,11 +65,13 @@ class Report:
         found = ", ".join(f"{one.id} (line {one.line})" for one in self.findings)
         count = len(self.findings)
         lines = [f"Note, which may be meant: {note}\n" for note in self.notes]
-        lines.append(f"Audit: {count or 'no'} finding{'s' * (count > 1)}.")
-        lines += [_paragraph("Found:", found)] * bool(found)
-        lines += ["Checked:", _paragraph("", ", ".join(self.checked))] * bool(self.checked)
+        verdict = f"{count} finding{'s' * (count > 1)}: {found}" if count else "no finding"
+        lines.append(
+            _wrapped("Audit:   ", f"{verdict}." if self.checked else "nothing could be checked.")
+        )
+        lines += [_wrapped("Checked: ", ", ".join(self.checked))] * bool(self.checked)
         lines += ["Not checked:"] * bool(by_reason)
-        lines += [_paragraph("", f"{why} ({', '.join(ids)})") for why, ids in by_reason.items()]
+        lines += [_wrapped("  - ", f"{why} ({', '.join(ids)})") for why, ids in by_reason.items()]
         return "\n".join(lines)
 
     def __str__(self) -> str:

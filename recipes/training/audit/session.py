@@ -79,7 +79,7 @@ class Session:
         return status
 
     def finish(self, *, finished: bool) -> Report:
-        """Stop, and give this process's own report. `finished` says that the run was not cut off."""
+        """Stop, and give this process's own report. A run that was cut off is not `finished`."""
         if self.watch:
             self.watch.settle()
         self.stop_watching()

@@ -69,6 +69,14 @@ def norms_of(tensors: list[Tensor]) -> list[float]:
     return [number if math.isfinite(number) else math.nan for number in numbers]
 
 
+def weights_of(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """`named_parameters()`, which a model may have overridden, without those that are lazy."""
+    for prefix, inner in module.named_modules():
+        for name, tensor in inner._parameters.items():
+            if isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor):
+                yield f"{prefix}.{name}" if prefix else name, tensor
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model inside DDP, DataParallel or `torch.compile`."""
     while True:

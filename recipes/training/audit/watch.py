@@ -1,4 +1,4 @@
-"""Holds the observers in place, keeps their faults from the program, and says when to look closely."""
+"""Holds the observers in place, contains their faults, and says when they look closely."""
 
 import functools
 from collections.abc import Callable, Generator
@@ -41,11 +41,10 @@ class Window:
         self.is_open &= self.passes_left > 0
 
     def count_step(self, optimizer: Optimizer) -> None:
-        if optimizer.steps == 1 or (optimizer.steps < 4 and not optimizer.watched):
-            if optimizer.ordinal_at_its_line < 3:  # meta-learning makes one for every task
-                self.open()
+        if optimizer.steps == 1 and optimizer.is_watched:
+            self.open()
         self.steps_left -= 1
-        young = optimizer.steps < self.steps and optimizer.ordinal_at_its_line < 3
+        young = optimizer.steps < self.steps and optimizer.is_watched
         self.is_open &= self.steps_left > 0 or young
 
 
@@ -56,7 +55,7 @@ class Watch:
         self.ledger, self.mailbox, self.review = ledger, mailbox, review
         self.window = Window(steps)
         self.owner: int | None = get_ident()
-        self.thread = self.owner
+        self.thread: int | None = self.owner
         """The thread that is observed. It is None while an observer runs, or compiled code."""
         self.patches: list[Any] = []
         self.waits: list[AfterImport] = []
@@ -125,7 +124,7 @@ class Watch:
             after(observation, result)
             return result
 
-        is_static = isinstance(vars(owner)[name], staticmethod)
+        is_static = isinstance(vars(owner).get(name), staticmethod)
         self.patches.append(Patch(owner, name, staticmethod(observed) if is_static else observed))
 
     def hook(self, handle: Any, *tables: Any) -> None:

@@ -8,7 +8,7 @@ import { lastException } from "./why/tracebacks.js";
 const [MOST_DOCUMENTS, MOST_CAUSES, LONGEST_QUERY] = [10, 5, 300];
 const KINDS = { manual: "Manual: " };
 const CHANGES = { "-": "removed", "+": "added" };
-const { EVIDENCE, LONGEST_QUOTE } = tables.layout;
+const { EVIDENCE, EXAMPLE, LONGEST_QUOTE } = tables.layout;
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -30,7 +30,7 @@ function place({ file, line, code }) {
 function example(program) {
   const line = (text) => element("span", { className: CHANGES[text[0]] ?? "" }, `${text}\n`);
   return [
-    paragraph("A small program that fails with the - lines, and runs with the + lines:"),
+    paragraph(`${EXAMPLE}:`),
     element("pre", { className: "program" }, ...program.trimEnd().split("\n").map(line)),
   ];
 }

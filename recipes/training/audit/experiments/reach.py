@@ -20,7 +20,7 @@ Change = Callable[[Tensor], Tensor]
 
 
 class NextToken(NamedTuple):
-    """The loss's targets are the model's input number `position`, moved by `offset` along `axis`."""
+    """The targets are the model's input number `position`, moved by `offset` along `axis`."""
 
     position: int
     axis: int
@@ -132,6 +132,8 @@ class Reach:
         is_reduced = output.ndim <= 2 and main.shape[1] not in (count, *output.shape[1:])
         if not (is_known or is_reduced):
             return
+        if main.is_floating_point():  # two samples may be equal at the one position that is read
+            other = other + main.float().std().to(main.dtype) / 2
         after = self._run(self._instead(torch.cat([other[None], main[1:]])))[0][fits[0]]
         change = after.shape == output.shape and difference(output[1:], after[1:])
         if not change:
@@ -250,8 +252,10 @@ class Reach:
                     one[cut], other[cut]
                 ):
                     stop = first_mixer_that_differs(first, second)
+                    through = stop.through if stop else ""
+                    is_backwards = through == "a recurrent layer" and one.shape != other.shape
                     yield self._leak(
-                        "padding", change, stop, bool(stop and stop.through == "attention")
+                        "padding", change, stop, through == "attention" or is_backwards
                     )
                 else:
                     yield None

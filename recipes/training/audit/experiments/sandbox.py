@@ -8,9 +8,12 @@ import io
 import logging
 import random
 import sys
+import threading
+import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -19,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ..places import is_users
+from ..tensors import weights_of
 
 LARGEST = 2**30
 """Bytes of weights."""
@@ -78,21 +82,18 @@ class _Undo:
         elif isinstance(value, Tensor | np.ndarray | nn.Module):
             self._save_arrays(value)
         elif isinstance(value, torch.Generator | np.random.RandomState):
-            self.actions.append(lambda state=value.get_state(): value.set_state(state))  # type: ignore[misc]
+            state: Any = value.get_state()
+            self.actions.append(partial(value.set_state, state))
         elif isinstance(value, np.random.Generator):
-            state = value.bit_generator.state
-            self.actions.append(lambda: setattr(value.bit_generator, "state", state))
+            bits = value.bit_generator
+            self.actions.append(partial(setattr, bits, "state", bits.state))
         elif type(value) is random.Random:
-            self.actions.append(lambda state=value.getstate(): value.setstate(state))  # type: ignore[misc]
+            self.actions.append(partial(value.setstate, value.getstate()))
         elif isinstance(value, Iterator):
             raise Refused("its forward uses an iterator from outside the model")
         elif _is_users_class(value):
             members = {k: v for k, v in vars(value).items() if not k.startswith("__")}
-            self.actions.append(
-                lambda: [
-                    setattr(value, k, v) for k, v in members.items() if vars(value).get(k) is not v
-                ]
-            )
+            self.actions.append(partial(_reset, value, members))
             inner = list(members.values())
         elif _is_users_class(type(value)) and hasattr(value, "__dict__"):
             inner = [vars(value)]
@@ -101,6 +102,8 @@ class _Undo:
 
     def _save_arrays(self, value: Tensor | np.ndarray[Any, Any] | nn.Module) -> None:
         if isinstance(value, nn.Module):
+            if type(value).__module__.startswith("torch.nn.") and not value.state_dict():
+                return
             raise Refused("its forward calls a module from outside the model")
         if value.nbytes > 2**20:  # a table to read, and no counter
             return
@@ -108,7 +111,7 @@ class _Undo:
             data, before = value.data, value.detach().clone()
             self.actions.append(lambda: torch.equal(data, before) or data.copy_(before))
         elif value.flags.writeable:
-            self.actions.append(lambda before=value.copy(): np.copyto(value, before))  # type: ignore[misc]
+            self.actions.append(partial(np.copyto, value, value.copy()))
 
 
 def _is_users_class(value: Any) -> bool:
@@ -118,18 +121,25 @@ def _is_users_class(value: Any) -> bool:
     return value.__module__ == "__main__" or bool(file and is_users(file))
 
 
+def _reset(kind: type, members: dict[str, Any]) -> None:
+    for name, value in members.items():
+        if vars(kind).get(name) is not value:
+            setattr(kind, name, value)
+
+
 def _refill(container: Any, before: Any) -> None:
     if isinstance(container, dict):  # it may be a module's globals, which must never be empty
         for key in container.keys() - before.keys():
             del container[key]
-        dict.update(container, before)
+        for key, value in before.items():
+            container[key] = value
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(before)
 
 
 def _copied(module: nn.Module) -> nn.Module:
-    weights = [*module.parameters(), *module.buffers()]
+    weights = [*(one for _, one in weights_of(module)), *module.buffers()]
     if any(type(one) not in (Tensor, nn.Parameter) for one in weights) or any(
         "FullySharded" in type(inner).__name__ for inner in module.modules()
     ):
@@ -177,7 +187,10 @@ def copy_of(module: nn.Module) -> Iterator[nn.Module]:
     """A copy of `module` in eval mode. Raises Refused where trying it would not be safe."""
     if sys.getprofile() is not None:
         raise Refused("a profiler is running")
-    if any(one.device.type not in ("cpu", "cuda") for one in module.parameters()):
+    others = [f for ident, f in sys._current_frames().items() if ident != threading.get_ident()]
+    if any(is_users(f.f_code.co_filename) for top in others for f, _ in traceback.walk_stack(top)):
+        raise Refused("the program has another thread, which could see it")
+    if any(one.device.type not in ("cpu", "cuda") for _, one in weights_of(module)):
         raise Refused("only the generators of the CPU and of CUDA can be put back")
     level = logging.root.manager.disable
     with (

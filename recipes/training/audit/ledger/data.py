@@ -1,6 +1,7 @@
 """The records of loaders, and of the samples that they delivered."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..places import Place
 from ..purpose import Purpose
@@ -18,6 +19,14 @@ class Spread:
     squares: float = 0.0
     low: float = float("inf")
     high: float = float("-inf")
+
+    def add(self, rows: Any, shape: tuple[int, ...]) -> None:
+        """`rows` is a NumPy array with one row for each sample."""
+        values = rows.astype("float64")
+        self.shape, self.samples = shape, self.samples + len(rows)
+        self.count, self.total = self.count + values.size, self.total + values.sum()
+        self.squares += (values * values).sum()
+        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
 
     @property
     def mean(self) -> float:
@@ -81,6 +90,8 @@ class Loader:
     """Reading its samples draws random numbers."""
     augmentations: list[str] = field(default_factory=list)
     has_store: bool = False
+    spread: Spread = field(default_factory=Spread)
+    """Of its first batch."""
     has_labels: bool = False
     """A batch is one input and one label for each sample."""
     labels_are_targets: bool = False

@@ -149,6 +149,15 @@ class Duplicated(NamedTuple):
     distinct: int
 
 
+class Reassigned(NamedTuple):
+    """A transform was set through the validation Subset, before any loader had read the dataset."""
+
+    place: Place | None
+    attribute: str
+    kind: str
+    readers: list[Loader]
+
+
 class EditedStore(NamedTuple):
     place: Place | None
     store: str

@@ -4,6 +4,7 @@ It compares the gradients' norms from one event to the next, so it needs to see 
 A gradient that the program has read or changed by its own means counts as used.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -72,8 +73,8 @@ class Gradients:
         self.read()
         self._held.clear()
 
-    def read(self) -> None:
-        for held in self._held.values():
+    def read(self, weights: Iterable[Weight] | None = None) -> None:
+        for held in filter(None, map(self._held.get, self._held if weights is None else weights)):
             for change in held.passes + held.clips:
                 change.is_used = True
 

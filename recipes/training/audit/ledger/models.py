@@ -27,6 +27,14 @@ class Layer:
     eval_places: set[Place | None] = field(default_factory=set)
     eval_calls: int = 0
 
+    @property
+    def label(self) -> str:
+        """As the program would reach it, such as `fc`, or `Sequential[2]` for a mere number."""
+        first, dot, rest = self.name.partition(".")
+        if first.isdigit() and self.model:
+            return f"{self.model.name}[{first}]{dot}{rest}"
+        return self.name or self.kind
+
 
 class Switch(NamedTuple):
     """The last call of `train` or `eval`."""
@@ -57,7 +65,7 @@ class Weight:
 
     @property
     def label(self) -> str:
-        return self.layer.name or self.name if self.layer else self.name
+        return self.layer.label if self.layer and self.layer.name else self.name
 
 
 @dataclass(eq=False)
@@ -80,6 +88,7 @@ class Optimizer:
     kind: str
     made: Place | None
     ordinal: int
+    """It is -1 for updates that the program makes by hand."""
     ordinal_at_its_line: int
     weights: list[Weight] = field(default_factory=list)
     stepped_at: Place | None = None
@@ -99,6 +108,11 @@ class Optimizer:
     rate_changed: bool = False
     low_since: int = 0
     """The step since which the rate has been below a hundredth of its peak."""
+
+    @property
+    def is_watched(self) -> bool:
+        """Meta-learning makes an optimiser for every task, and three of them show enough."""
+        return self.ordinal_at_its_line < 3
 
 
 class Overlap(NamedTuple):
@@ -163,6 +177,8 @@ class Model:
     repeats_of_data: float = 0.0
     """How often it has been trained on each sample, on average."""
     is_compiled: bool = False
+    widths: set[int] = field(default_factory=set)
+    """Up to two sizes that axis 1 of its input has had."""
 
     @property
     def name(self) -> str:

@@ -8,6 +8,7 @@ from .fetches import Fetches
 from .gradients import Gradients
 from .loaders import Loaders
 from .losses import Losses
+from .manual_steps import ManualSteps
 from .modules import Modules
 from .operators import Operators
 from .optimizers import Optimizers
@@ -20,7 +21,7 @@ from .terms import Terms
 
 _SOURCES = (
     *(Operators, Modules, Gradients, Optimizers, Schedules, Losses, Terms, Targets),
-    *(Averages, Loaders, Fetches, Samples, Checkpoints, Ranks),
+    *(Averages, Loaders, Fetches, Samples, Checkpoints, Ranks, ManualSteps),
 )
 
 

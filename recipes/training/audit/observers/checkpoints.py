@@ -10,20 +10,28 @@ from torch import Tensor, nn
 from ..ledger import Layer, Optimizer
 from ..ledger.facts import LiveState, PartialLoad
 from ..places import Place, caller_file, here, is_users
-from ..purpose import call_text, names_assigned
-from ..tensors import tensors_in, values_of
+from ..purpose import call_text, is_conditional, names_assigned
+from ..tensors import tensors_in, values_of, weights_of
 from ..watch import Observation
 from .identity import ByIdentity
-from .scene import Scene
+from .scene import Operation, Scene
 
 
 class _Taken(NamedTuple):
     place: Place | None
     steps: dict[Optimizer, int]
-    is_named_best: bool
+    is_chosen: bool
+    """It is named the best, or taken under a condition."""
 
     def steps_since(self) -> int:
         return max((one.steps - steps for one, steps in self.steps.items()), default=0)
+
+
+class _Load(NamedTuple):
+    layers: set[Layer]
+    keys: int
+    failure: PartialLoad | None
+    has_prefix: bool
 
 
 def _address(tensor: Any) -> int | None:
@@ -40,28 +48,37 @@ class Checkpoints:
         self.scene = scene
         self.taken: ByIdentity[_Taken] = ByIdentity()
         """For the first trained tensor of each `state_dict`."""
-        self.last_taken: ByIdentity[_Taken] = ByIdentity()
         self.times_taken: Counter[Place | None] = Counter()
-        self.failed: dict[Layer, tuple[PartialLoad, int]] = {}
-        self.used_keys: set[int] = set()
+        self.loads: list[_Load] = []
+        """Since the last step."""
         scene.watch.wrap(nn.Module, "state_dict", "checkpoints", self._take)
         scene.watch.wrap(nn.Module, "load_state_dict", "checkpoints", self._load)
         scene.watch.wrap(torch, "save", "checkpoints", self._save)
         scene.on("stepped", "checkpoints", lambda *_: self._enter_failures())
+        scene.on("operator", "checkpoints", self._follow_alias)
         scene.on("end", "checkpoints", self._enter_failures)
 
     def _take(self, module: nn.Module, *args: Any, **kwargs: Any) -> Observation:
+        self.scene.tell("boundary")
         state = yield
         if not is_users(caller_file()):
             return
-        for name, tensor in module.named_parameters():
+        for name, tensor in weights_of(module):
             weight = self.scene.weights.get(tensor)
             if weight and weight.holders and tensor.requires_grad and name in state:
-                is_best = any("best" in word.lower() for word in names_assigned())
-                taken = _Taken(here(), {one: one.steps for one in weight.holders}, is_best)
+                is_chosen = is_conditional() or "best" in " ".join(names_assigned()).lower()
+                taken = _Taken(here(), {one: one.steps for one in weight.holders}, is_chosen)
+                self.taken.set(state[name], taken)
                 self.times_taken[taken.place] += 1
-                self.last_taken.set(module, self.taken.set(state[name], taken))
+                if is_chosen and self.times_taken[taken.place] <= 100:
+                    self.scene.is_curious = True  # to see a detach() or a cpu() that follows
+                    self.scene.refresh()
                 break
+
+    def _follow_alias(self, op: Operation) -> None:
+        taken = self.taken.get(op.inputs[0]) if op.inputs else None
+        if taken and _address(op.result) == _address(op.inputs[0]):
+            self.taken.set(op.result, taken)
 
     def _stale(self, state: Any) -> _Taken | None:
         taken = next(filter(None, map(self.taken.get, tensors_in(state, 4))), None)
@@ -70,7 +87,7 @@ class Checkpoints:
     def _save(self, obj: Any, *args: Any, **kwargs: Any) -> Observation:
         # One live dict, made once and saved after each epoch, is a sound way to save the latest.
         taken = self._stale(obj) if self.taken else None
-        if taken and (taken.is_named_best or "best" in call_text().lower()):
+        if taken and (taken.is_chosen or "best" in call_text().lower()):
             self.scene.ledger.enter(LiveState(taken.place, here(), "saved", taken.steps_since()))
         yield
 
@@ -83,13 +100,14 @@ class Checkpoints:
         **__: Any,
     ) -> Observation:
         scene, is_users_call = self.scene, is_users(caller_file())
+        scene.tell("boundary")
         scene.ledger.seen.add("load_state_dict")
-        own = {n: _address(p) for n, p in module.named_parameters() if not nn.parameter.is_lazy(p)}
+        own = {name: _address(tensor) for name, tensor in weights_of(module)}
         is_live = any(own.values()) and all(
             _address(state_dict.get(n)) == a for n, a in own.items()
         )
-        taken = self._stale(state_dict) or self.last_taken.get(module)
-        if is_live and is_users_call and taken and taken.steps_since():
+        taken = self._stale(state_dict)
+        if is_live and is_users_call and taken:
             scene.ledger.enter(LiveState(taken.place, here(), "loaded", taken.steps_since()))
             scene.has_news = True
         missing, unexpected = yield
@@ -103,28 +121,25 @@ class Checkpoints:
     def _count_keys(
         self, module: nn.Module, given: list[str], missing: list[str], unexpected: list[str]
     ) -> None:
-        layer, keys, loaded = (
-            self.scene.layer(module),
-            hash(tuple(given)),
-            len(given) - len(unexpected),
-        )
         pairs = [
             (a, b) for a in unexpected[:200] for b in missing[:2000] if _differ_by_a_prefix(a, b)
         ]
-        renamed = len({first for first, _ in pairs})
+        loaded, renamed = len(given) - len(unexpected), len({first for first, _ in pairs})
+        failure = None
         if missing and (not loaded or renamed > max(loaded, min(len(unexpected), 200) / 2)):
             example = next(iter(pairs), (next(iter(unexpected), ""), missing[0]))
-            fact = PartialLoad(here(), layer.kind, len(given), loaded, example)
-            self.failed[layer] = fact, keys
-        else:  # a second try with other keys, or another module that the same file was meant for
-            self.failed.pop(layer, None)
-            for other in [one for one, (_, tried) in self.failed.items() if tried == keys]:
-                del self.failed[other]
-            self.used_keys = {keys}
+            failure = PartialLoad(here(), type(module).__name__, len(given), loaded, example)
+        layers = set(map(self.scene.layer, module.modules()))
+        self.loads = [*self.loads[-31:], _Load(layers, hash(tuple(given)), failure, bool(pairs))]
 
     def _enter_failures(self) -> None:
-        while self.failed:
-            fact, keys = self.failed.popitem()[1]
-            if keys not in self.used_keys:
-                self.scene.ledger.enter(fact)
+        loads, self.loads = self.loads, []
+        for position, load in enumerate(loads):
+            sound = [one for one in loads if not one.failure]
+            is_retried = any(
+                load.layers & one.layers for one in loads[position:] if not one.failure
+            )
+            is_for_another = not load.has_prefix and any(load.keys == one.keys for one in sound)
+            if load.failure and not (is_retried or is_for_another):
+                self.scene.ledger.enter(load.failure)
                 self.scene.has_news = True

@@ -76,7 +76,7 @@ def _generators(parts: dict[str, Any]) -> dict[str, int]:
 def _stores(dataset: Any) -> dict[str, Any]:
     """The attributes that have an entry for each sample, or nearly so, as windows do."""
     size = len(dataset) if hasattr(dataset, "__len__") else None
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in getattr(dataset, "__dict__", {}).items():
         is_bundle = isinstance(value, tuple) and len(value) != size
         for store in value if is_bundle else [value]:

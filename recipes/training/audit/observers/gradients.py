@@ -72,6 +72,7 @@ class Gradients:
 
     def _backward(self, tensors: Any, *args: Any, **kwargs: Any) -> Observation:
         scene = self.scene
+        scene.tell("boundary")
         scene.ledger.passes += 1
         if not self._follows():
             yield
@@ -99,6 +100,7 @@ class Gradients:
         scene.tell("passed")
 
     def _clear(self, *args: Any, **kwargs: Any) -> Observation:
+        self.scene.tell("boundary")
         yield
         if self._follows():
             self.book.compare(self._norms(), here())
@@ -115,6 +117,7 @@ class Gradients:
     def _clip(self, parameters: Any, limit: float) -> Observation:
         if not self._follows():
             return
+        self.scene.tell("boundary")
         self.book.compare(before := self._norms())
         yield
         if not math.isfinite(limit) or limit >= 1e6:  # it is called for the norm that it returns
@@ -146,8 +149,10 @@ class Gradients:
             self.book.unscale(list(map(self.scene.weight, held)), self._norms())
 
     def _notice_reading(self, op: Operation) -> None:
-        if op.name == "grad" and not caller_file().startswith(_TORCH):
-            self.book.read()
+        if op.name == "grad" and op.inputs and (weight := self.scene.weights.get(op.inputs[0])):
+            file = caller_file()
+            if not file.startswith(_TORCH) or file.endswith("lbfgs.py"):  # it reads many passes
+                self.book.read([weight])
 
     def _before_step(self, optimizer: Any, record: Optimizer) -> None:
         if self._follows():

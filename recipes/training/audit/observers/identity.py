@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 Record = TypeVar("Record")
 
@@ -10,8 +10,16 @@ Record = TypeVar("Record")
 class ByIdentity(Generic[Record]):
     """Like torch's WeakIdKeyDictionary, but a look-up is cheap enough for every operator."""
 
+    every: ClassVar["weakref.WeakSet[ByIdentity[Any]]"] = weakref.WeakSet()
+
     def __init__(self) -> None:
+        self.every.add(self)
         self._entries: dict[int, tuple[weakref.ref[Any], Record]] = {}
+
+    @classmethod
+    def forget_everything(cls) -> None:
+        for table in cls.every:
+            table._entries.clear()
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -28,9 +36,6 @@ class ByIdentity(Generic[Record]):
     def pop(self, thing: object) -> Record | None:
         entry = self._entries.pop(id(thing), None)
         return entry[1] if entry else None
-
-    def clear(self) -> None:
-        self._entries.clear()
 
     def items(self) -> Iterator[tuple[Any, Record]]:
         for ref, record in list(self._entries.values()):

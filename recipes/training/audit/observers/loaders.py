@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..ledger import MOST, Epoch, Loader, Optimizer
-from ..ledger.facts import Duplicated
-from ..places import call_path, caller_file, here, is_users
-from ..purpose import purpose_of_arguments, purpose_of_result
+from ..ledger.facts import Duplicated, Reassigned
+from ..places import call_path, caller_file, here, is_users, maker_of
+from ..purpose import names_assigned, purpose_of_arguments, purpose_of_result
 from ..tensors import as_array, tensors_in, values_of
 from ..watch import Observation
 from .identity import ByIdentity
@@ -33,9 +33,8 @@ def _labels(batch: Any) -> list[int] | None:
     if values is None or values.numel() != len(values):
         return None
     array = as_array(values).reshape(-1)
-    return (
-        array.astype(np.int64).tolist() if (np.isfinite(array) & (array % 1 == 0)).all() else None
-    )
+    is_whole = np.isfinite(array).all() and (array % 1 == 0).all()
+    return array.astype(np.int64).tolist() if is_whole else None
 
 
 def _sampler(loader: DataLoader[Any]) -> Any:
@@ -77,6 +76,7 @@ class Loaders:
         watch.wrap(DataLoader, "__iter__", "loaders", self._begin)
         watch.wrap(_BaseDataLoaderIter, "__next__", "loaders", self._deliver)
         watch.wrap(_BaseDataLoaderIter, "_next_index", "loaders", self._index)
+        watch.wrap(Dataset, "__setattr__", "loaders", self._assign)
         scene.on("stepped", "loaders", self._stepped)
 
     def _record(self, loader: DataLoader[Any], *, is_new: bool) -> Loader | None:
@@ -86,13 +86,13 @@ class Loaders:
         dataset, sampler = loader.dataset, type(_sampler(loader)).__name__
         is_sized = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
         size = len(dataset) if is_sized else None  # type: ignore[arg-type]
-        family = call_path(), sampler, size, loader.batch_size
+        family = call_path(), sampler, id(dataset), size, loader.batch_size
         if family not in self.families:
             if len(self.families) >= MOST:
                 return None
             named = purpose_of_result() if is_new else ""
             purpose = named or (purpose_of_arguments() if is_new else "")
-            made = Loader(here(), purpose, bool(named), sampler, loader.num_workers, size)
+            made = Loader(maker_of(loader), purpose, bool(named), sampler, loader.num_workers, size)
             self.scene.ledger.loaders.append(self.families.setdefault(family, made))
         return self.records.set(loader, self.families[family])
 
@@ -100,11 +100,27 @@ class Loaders:
         yield
         self._record(loader, is_new=True)
 
+    def _readers(self, dataset: object) -> list[Loader]:
+        """Of a dataset. The list also stands for the dataset, which it does not keep alive."""
+        known = self.datasets.get(dataset)
+        return self.datasets.set(dataset, []) if known is None else known
+
+    def _assign(self, dataset: object, name: str, value: object) -> Observation:
+        old = getattr(dataset, "__dict__", {}).get(name, value)
+        if old is not value and (callable(old) or isinstance(old, bool)):
+            readers, ledger = self._readers(dataset), self.scene.ledger
+            for earlier in ledger.facts(Reassigned):
+                if earlier.readers is readers and earlier.attribute == name:
+                    ledger.strike(earlier)
+            if not readers and "dataset" in names_assigned() and purpose_of_result() == "held out":
+                ledger.enter(Reassigned(here(), name, type(dataset).__name__, readers))
+        yield
+
     def _note_part(self, loader: DataLoader[Any], record: Loader) -> None:
         dataset, indices = _part(loader)
         self.scene.indices.pop(record, None)
         if hasattr(dataset, "__weakref__"):
-            readers = self.datasets.get(dataset) or self.datasets.set(dataset, [])
+            readers = self._readers(dataset)
             readers += [record] * (record not in readers)
             record.shares_dataset_with = readers
             if indices is not None and len(indices) <= _MOST_INDICES:
@@ -117,17 +133,19 @@ class Loaders:
         record.looped_at = record.looped_at or here()
         sampler = _sampler(loader)
         epoch = Epoch(record, sampler.epoch if vars(sampler).get("shuffle") is True else None)
-        if record.passes <= EPOCHS_KEPT:
-            record.epochs.append(epoch)
         if record.passes <= MOST:
+            # `next(iter(loader))` is a look at the data, and no epoch.
+            record.epochs = [one for one in record.epochs if one.batches > 1 or one.is_over]
+            record.epochs += [epoch] * (len(record.epochs) < EPOCHS_KEPT)
             self._note_part(loader, record)
         else:
             self.scene.indices.pop(record, None)
         if (
-            record.passes == 1
+            epoch in record.epochs[:1]
             and record.workers > 1
             and isinstance(loader.dataset, IterableDataset)
         ):
+            self.streams = {one: s for one, s in self.streams.items() if one.loader is not record}
             self.streams[epoch] = _Stream()
         self.opening = epoch
         try:
@@ -147,6 +165,7 @@ class Loaders:
         scene = self.scene
         if not (epoch := self.epochs.get(iterator)):
             return
+        scene.tell("boundary")
         scene.feeding = epoch
         try:
             batch = yield
@@ -172,6 +191,8 @@ class Loaders:
             is_default = getattr(iterator._collate_fn, "__name__", "") == "default_collate"
             loader.has_labels = bool(labels) and is_default and len(list(tensors_in(batch))) == 2
             loader.first_labels.append(tuple(labels or ()))
+            if (rows := rows_of(list(tensors_in(batch)))).size and np.isfinite(rows).all():
+                loader.spread.add(rows, ())
         if follows and labels and epoch.batches < _MOST_BATCHES:
             epoch.labels.add(labels)
         else:

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from ..ledger import MOST, Layer, Model, Site
 from ..ledger.facts import Dropout
 from ..ledger.models import Switch
-from ..places import Place, call_path, frames, here
+from ..places import Place, call_path, frames, here, maker_of
 from ..purpose import call_text, purpose_of_arguments
-from ..tensors import is_running_for_real, tensors_in, unwrapped
+from ..tensors import is_running_for_real, tensors_in, unwrapped, weights_of
 from ..watch import Observation
 from .scene import Call, Operation, Scene
 
@@ -70,7 +70,7 @@ class Modules:
 
     def _make(self, module: nn.Module, *args: Any, **kwargs: Any) -> Observation:
         is_fresh = not any("pretrained" in frame.f_code.co_name for frame in frames())
-        layer = Layer(type(module).__name__, here(), is_fresh, self.scene.optimizers_made)
+        layer = Layer(type(module).__name__, maker_of(module), is_fresh, self.scene.optimizers_made)
         self.scene.layers.set(module, layer)
         yield
 
@@ -78,13 +78,14 @@ class Modules:
         self.structure += 1
         old = parent._modules.get(name)
         if old is not None and new is not None and old is not new:
-            weights = filter(None, map(self.scene.weights.get, old.parameters()))
+            weights = filter(None, (self.scene.weights.get(one) for _, one in weights_of(old)))
             if any(weight.holders for weight in weights):
                 for module in new.modules():
                     self.scene.layer(module).replaced = here()
 
     def _switch(self, module: nn.Module, mode: bool = True) -> Observation:
         scene, place = self.scene, here()
+        scene.tell("boundary")
         for inner in module.modules():
             if inner is module or scene.models.get(inner):
                 layer = scene.layer(inner)
@@ -109,7 +110,7 @@ class Modules:
             for own, tensor in module._parameters.items():
                 if isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor):
                     weight = self.scene.weight(tensor)
-                    weight.layer, weight.name = layer, f"{layer.name or layer.kind}.{own}"
+                    weight.layer, weight.name = layer, f"{layer.label}.{own}"
                     if tensor.requires_grad and not weight.trainable and not weight.holders:
                         weight.was_frozen = True
                         self.scene.window.open()
@@ -125,11 +126,16 @@ class Modules:
     def _rescan(self) -> None:
         for module, model in self.scene.models.items():
             self._scan(model, module)
+        if any(weight.layer is None for _, weight in self.scene.weights.items()):
+            for module, layer in self.scene.layers.items():  # its module may never have been called
+                for name, tensor in vars(module).get("_parameters", {}).items():
+                    if (weight := self.scene.weights.get(tensor)) and weight.layer is None:
+                        weight.layer, weight.name = layer, f"{layer.kind}.{name}"
 
     def _model(self, module: nn.Module) -> Model | None:
         scene = self.scene
         if not (model := scene.models.get(module)):
-            if next(module.parameters(), None) is None:
+            if next(weights_of(module), None) is None:
                 return None
             model = scene.models.set(module, Model(scene.layer(module)))
             scene.ledger.models += [model] * (len(scene.ledger.models) < MOST)
@@ -140,7 +146,7 @@ class Modules:
 
     def _site(self, model: Model, module: nn.Module) -> Site | None:
         scene = self.scene
-        loader, graded = scene.feeding and scene.feeding.loader, torch.is_grad_enabled()
+        loader, graded = scene.feeding.loader if scene.feeding else None, torch.is_grad_enabled()
         key = call_path(), loader, graded, module.training
         if (site := model.sites.get(key)) or len(model.sites) >= MOST:
             return site
@@ -161,7 +167,7 @@ class Modules:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
         scene = self.scene
         if self.graphless_checkpoint and scene.window.is_open:
-            for tensor in module.parameters():
+            for _, tensor in weights_of(module):
                 scene.weight(tensor).behind_checkpoint = self.graphless_checkpoint
         if scene.calling:
             scene.calling.append(module)
@@ -174,9 +180,10 @@ class Modules:
 
     def _enter_model(self, wrapper: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
         scene, module = self.scene, unwrapped(wrapper)
+        scene.tell("boundary")
         is_repeated = self.in_checkpoint or torch._C._current_graph_task_id() != -1
         model = None if is_repeated or not is_running_for_real() else self._model(module)
-        scene.site = site = model and self._site(model, module)
+        scene.site = site = self._site(model, module) if model else None
         scene.calling.append(wrapper)
         scene.window.count_call()
         if model and site:
@@ -197,7 +204,7 @@ class Modules:
         if kind := _kind_that_has_a_mode(module):
             layer = self.scene.layer(module)
             if layer.model and not layer.is_hidden:
-                (site.awake if module.training else site.asleep)[layer.name] = kind
+                (site.awake if module.training else site.asleep)[layer.label] = kind
 
     def _enter_layer(self, module: nn.Module) -> None:
         scene = self.scene
@@ -238,7 +245,7 @@ class Modules:
         if not (scene.calling and site and probability):
             return
         module, layer = scene.calling[-1], scene.layer(scene.calling[-1])
-        name = layer.name or layer.kind
+        name = layer.label
         if is_on == module.training and layer.model and not layer.is_hidden:
             (site.awake if is_on else site.asleep).setdefault(name, "dropout")
         elif is_on and not site.in_train_mode and site.calls <= _CLOSE_CALLS:

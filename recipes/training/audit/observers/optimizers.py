@@ -8,11 +8,33 @@ from torch.optim import optimizer as hooks
 
 from ..ledger import Optimizer
 from ..ledger.facts import Resumed
-from ..places import here
+from ..places import frames, here, maker_of
 from ..watch import Observation
 from .scene import Scene
 
 _MOST_HOLDERS = 8
+_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def end_step(scene: Scene, optimizer: torch.optim.Optimizer, record: Optimizer) -> None:
+    """Count a step, and have the rules judge whenever there may be something new."""
+    scene.ledger.steps += 1
+    record.steps += 1
+    scene.tell("stepped", optimizer, record)
+    if record.steps == 1:
+        for weight in record.weights:
+            if weight.layer and weight.trainable:
+                weight.layer.is_fresh = False
+    was_open = scene.window.is_open
+    scene.window.count_step(record)
+    scene.is_curious = False
+    count = record.steps if record.is_watched else scene.ledger.steps
+    is_due = count >= 4 and count.bit_count() == 1
+    if is_due or scene.has_news or was_open != scene.window.is_open:
+        scene.has_news = False
+        scene.tell("review")
+        scene.watch.review()
+    scene.refresh()
 
 
 class Optimizers:
@@ -47,9 +69,9 @@ class Optimizers:
 
     def _add_group(self, optimizer: torch.optim.Optimizer, param_group: Any) -> Observation:
         yield
-        record = self.scene.optimizer(optimizer, here())
+        record = self.scene.optimizer(optimizer, maker_of(optimizer))
         self._read_groups(optimizer, record)
-        if record.ordinal_at_its_line < 3:
+        if record.is_watched:
             self.scene.window.open()
 
     def _load(self, optimizer: torch.optim.Optimizer, state_dict: Any) -> Observation:
@@ -62,6 +84,9 @@ class Optimizers:
 
     def _before(self, optimizer: torch.optim.Optimizer) -> None:
         scene = self.scene
+        if self.depths and sum(frame.f_code is _STEP for frame in frames()) == 1:
+            self.depths.clear()  # the last step raised an error, which the program caught
+            scene.stepping = 0
         self.depths[id(optimizer)] = depth = self.depths.get(id(optimizer), 0) + 1
         if depth == 1:  # a subclass's step may call its parent's
             record = scene.optimizer(optimizer)
@@ -78,22 +103,5 @@ class Optimizers:
         if (depth := self.depths.pop(id(optimizer), 0)) != 1:
             self.depths.update({id(optimizer): depth - 1} if depth else {})
             return
-        record = scene.optimizer(optimizer)
         scene.stepping -= 1
-        scene.ledger.steps += 1
-        record.steps += 1
-        scene.tell("stepped", optimizer, record)
-        if record.steps == 1:
-            for weight in record.weights:
-                if weight.layer and weight.trainable:
-                    weight.layer.is_fresh = False
-        was_open = scene.window.is_open
-        scene.window.count_step(record)
-        scene.is_curious = False
-        count = record.steps if record.ordinal_at_its_line < 3 else scene.ledger.steps
-        is_due = count >= 4 and count.bit_count() == 1
-        if is_due or scene.has_news or was_open != scene.window.is_open:
-            scene.has_news = False
-            scene.tell("review")
-            scene.watch.review()
-        scene.refresh()
+        end_step(scene, optimizer, scene.optimizer(optimizer))

@@ -6,7 +6,6 @@ leaves a few sums in the process group's store, and reads rank 0's only once the
 
 import json
 import math
-import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..ledger import Optimizer, Weight
 from ..ledger.facts import Drift
 from ..places import Place, here
-from ..tensors import sample_of, values_of
+from ..tensors import sample_of, values_of, weights_of
 from ..watch import Observation
 from .scene import Call, Scene
 
@@ -66,9 +65,7 @@ class Ranks:
         yield
         if wrapper.process_group.size() == dist.get_world_size():
             shared = (
-                p
-                for n, p in wrapper.module.named_parameters()
-                if n not in wrapper.parameters_to_ignore
+                p for n, p in weights_of(wrapper.module) if n not in wrapper.parameters_to_ignore
             )
             self.wrapped.update(map(self.scene.weight, shared))
 
@@ -105,8 +102,9 @@ class Ranks:
         store = dist.distributed_c10d._get_default_store()
         if record.steps <= _STEPS:
             tensors = self._tensors(optimizer)
-            step = {
-                "key": f"audit/{zlib.crc32(ascii(record.made).encode())}/{record.ordinal}/{record.steps}",
+            line = record.made.line if record.made else 0
+            step: dict[str, Any] = {
+                "key": f"audit/{line}/{record.ordinal}/{record.steps}",
                 "step": record.steps,
                 "before": run.before,
                 "after": _sums({**tensors}),
@@ -141,16 +139,16 @@ class Ranks:
         is_synchronised = own["synchronised"] or bool(averaged)
         if not apart or not (is_synchronised or self.unsynchronised_at):
             return
-        layer = weights[min(apart)].layer
+        made = layer.made if (layer := weights[min(apart)].layer) else None
         if not is_synchronised:
             place, why = self.unsynchronised_at, "this call does not average the gradients"
         elif apart <= started_apart:
-            place, why = layer and layer.made, "they differed before the step too"
+            place, why = made, "they differed before the step too"
         elif not math.isclose(own["rate"], first["rate"]):
             place, why = record.made, f"the rates are {first['rate']:.3g} and {own['rate']:.3g}"
         elif self.wrapped and weights[min(apart)] not in self.wrapped:
             place, why = (
-                layer and layer.made,
+                made,
                 "DDP does not hold them, so nothing averages their gradients",
             )
         else:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..experiments import Experiments
 from ..ledger import Model, Optimizer, Site
-from ..ledger.data import Spread
 from ..ledger.facts import Asleep
 from ..ledger.models import Overlap
+from ..tensors import weights_of
 from .identity import ByIdentity
 from .losses import ELEMENTWISE_LOSSES, VIEWS
 from .rows import MOST_ROWS, SampleSet, hashes_of, main_input, rows_of
@@ -53,17 +53,10 @@ def _are_unique(rows: NDArray[Any], shape: tuple[int, ...]) -> bool:
     if rows.dtype.kind != "f":
         return False
     distinct = np.unique(rows[:64, :64], axis=0)
-    varied = (np.diff(np.sort(distinct, axis=0), axis=0) != 0).all(axis=0)
+    ordered = np.sort(distinct, axis=0)
+    varied = (ordered[1:] != ordered[:-1]).all(axis=0)
     is_image = len(shape) > 1 and rows.shape[1] >= 64 and len(np.unique(rows[0])) > 8
     return is_image or (len(distinct) >= 12 and bool(varied.sum() >= 2))
-
-
-def _measure(spread: Spread, rows: NDArray[Any], shape: tuple[int, ...]) -> None:
-    values = rows.astype(np.float64)
-    spread.shape, spread.samples = shape, spread.samples + len(rows)
-    spread.count, spread.total = spread.count + values.size, spread.total + values.sum()
-    spread.squares += np.square(values).sum()
-    spread.low, spread.high = min(spread.low, values.min()), max(spread.high, values.max())
 
 
 class Samples:
@@ -91,7 +84,7 @@ class Samples:
         if call.site not in self.pending:
             call.site.rounds += 1
             training = self._training(call.model)
-            weight = next((one for one in call.module.parameters() if one.requires_grad), None)
+            weight = next((one for _, one in weights_of(call.module) if one.requires_grad), None)
             if weight is not None and not weight.is_inference():
                 self.first_weights.set(weight, call.model)
                 if training.version not in (None, weight._version):  # reloaded or reset
@@ -108,6 +101,8 @@ class Samples:
             round_.epochs.add(scene.feeding)
         if tensor is None:
             return
+        if len(call.model.widths) < 2:
+            call.model.widths.add(tensor.shape[1])
         site.takes_features |= tensor.requires_grad
         if site.steps and call.model not in self.experiments.tried:
             is_batch = len(tensor) == scene.batch_size != tensor.shape[1] and bool(site.loader)
@@ -126,11 +121,14 @@ class Samples:
             return
         round_.batches.append(hashes_of(rows))
         round_.width = rows.shape[1]
-        with np.errstate(all="ignore"):
-            if not call.site.backpropagated and len(round_.batches) <= 2:
-                round_.is_unique |= _are_unique(rows, shape)
-            if call.site.calls <= _CALLS_MEASURED and rows.dtype.kind == "f":
-                _measure(call.site.spread, rows, shape)
+        if not call.site.backpropagated and len(round_.batches) <= 2:
+            round_.is_unique |= _are_unique(rows, shape)
+        if (
+            call.site.calls <= _CALLS_MEASURED
+            and rows.dtype.kind == "f"
+            and np.isfinite(rows).all()
+        ):
+            call.site.spread.add(rows, shape)
 
     def _return(self, site: Site, outputs: list[Tensor]) -> None:
         for tensor in [] if site.backpropagated else outputs:
@@ -149,13 +147,19 @@ class Samples:
                 self.picked.set(result, True)
         for site in filter(None, map(self.outputs.get, op.inputs if self.outputs else [])):
             site.is_used = True
-            site.is_scored |= op.name in _SCORING or op.name.startswith("binary_cross_entropy")
-            if is_tensor and result.grad_fn and not site.with_gradients:
-                self.scene.when_backpropagated(
-                    result, "samples", lambda _, site=site: setattr(site, "feeds_a_loss", True)
+            if op.name in _SCORING or op.name.startswith("binary_cross_entropy"):
+                site.is_scored |= any(
+                    one.ndim > 0 and not self.outputs.get(one) for one in op.inputs
                 )
+            if is_tensor and result.grad_fn and not site.with_gradients:
+                self._if_it_trains(result, site)
             elif is_tensor and result.ndim and not self.scene.calling:
                 self.outputs.set(result, site)
+
+    def _if_it_trains(self, tensor: Tensor, site: Site) -> None:
+        self.scene.when_backpropagated(
+            tensor, "samples", lambda _: setattr(site, "feeds_a_loss", True)
+        )
 
     def _passed(self) -> None:
         for site in [site for site in self.pending if site.backpropagated]:

@@ -15,6 +15,7 @@ from ..watch import Observation, Watch
 from .identity import ByIdentity
 
 Event = Literal[
+    "boundary",
     "call",
     "return",
     "operator",
@@ -79,6 +80,7 @@ class Scene:
         self._optimizers_at: Counter[Place | None] = Counter()
         self._listeners: dict[Event, list[tuple[str, Callable[..., None]]]] = defaultdict(list)
         watch.at_the_end += [watch.guard("everything", self._end)]
+        watch.at_the_end += [ByIdentity.forget_everything]
         watch.wrap(torch.utils, "swap_tensors", "everything", self._swap)
 
     def on(self, event: Event, source: str, listener: Callable[..., None]) -> None:
@@ -93,16 +95,17 @@ class Scene:
                     self.ledger.fail(source, error)
 
     def _end(self) -> None:
+        self.tell("boundary")
         self.tell("end")
         self.tell("review")
 
     def _swap(self, t1: Tensor, t2: Tensor) -> Observation:
         """torch refuses to swap a tensor that has a weak reference."""
-        records = [(tensor, self.weights.pop(tensor)) for tensor in (t1, t2)]
+        records = [(table, t, table.pop(t)) for table in ByIdentity.every for t in (t1, t2)]
         yield
-        for tensor, record in records:
+        for table, tensor, record in records:
             if record:
-                self.weights.set(tensor, record)
+                table.set(tensor, record)
 
     def when_backpropagated(
         self, tensor: Tensor, source: str, action: Callable[[Tensor], None]

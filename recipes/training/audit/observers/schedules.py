@@ -6,7 +6,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from ..ledger import Optimizer, Schedule
-from ..places import here
+from ..places import here, maker_of
 from ..purpose import is_stepped_in_source
 from ..watch import Observation
 from .identity import ByIdentity
@@ -35,7 +35,9 @@ class Schedules:
         settings = {name: values[name] for name in _COUNTS if isinstance(values.get(name), int)}
         if isinstance(scheduler, lr_scheduler.MultiStepLR) and scheduler.milestones:
             settings["last milestone"] = max(scheduler.milestones)
-        schedule = Schedule(type(scheduler).__name__, here() if is_new else None, settings)
+        schedule = Schedule(
+            type(scheduler).__name__, maker_of(scheduler) if is_new else None, settings
+        )
         schedule.step_is_written = is_new and is_stepped_in_source()
         optimizer.schedules += [schedule] * (len(optimizer.schedules) < 16)
         return self.known.set(scheduler, (schedule, optimizer))

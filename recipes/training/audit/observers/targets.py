@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,8 +36,13 @@ def _end_token(call: Call) -> tuple[str, int] | None:
     if type(token) is int:
         return "config.eos_token_id", token
     for frame in (one for one in frames() if is_users(one.f_code.co_filename)):
-        for name, value in frame.f_globals.items():
-            if type(value) is int and _END.fullmatch(name) and name not in ("end", "stop"):
+        spaces = [frame.f_globals, vars(call.module)]
+        holders = (
+            v for space in spaces[:] for v in space.values() if not isinstance(v, ModuleType)
+        )
+        spaces += [vars(one) for one in holders if hasattr(one, "__dict__")]
+        for name, value in (pair for space in spaces for pair in space.items()):
+            if type(value) is int and name not in ("end", "stop") and _END.fullmatch(str(name)):
                 return name, value
     return None
 
@@ -72,10 +78,10 @@ class Targets:
         for position, tensor in enumerate(call.inputs[:6]):
             is_tokens = tensor.ndim == 2 and not tensor.is_floating_point()
             is_given = any(tensor is one for one in (call.inputs[0], call.kwargs.get("input_ids")))
-            if is_tokens and (is_given or tensor is not labels):
-                if (values := values_of(tensor)) is not None and values.numel() < 1e6:
-                    tokens = as_array(values).astype(np.int64)
-                    self.inputs.append(_Input(call.model, position, tokens, _end_token(call)))
+            values = values_of(tensor) if is_tokens and (is_given or tensor is not labels) else None
+            if values is not None and values.numel() < 1e6:
+                tokens = as_array(values).astype(np.int64)
+                self.inputs.append(_Input(call.model, position, tokens, _end_token(call)))
         del self.inputs[:-8]
 
     def _operator(self, op: Operation) -> None:

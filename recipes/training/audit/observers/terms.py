@@ -15,7 +15,7 @@ from .losses import VIEWS
 from .scene import Operation, Scene
 
 _LINEAR = VIEWS | {"add", "sub", "mul", "div", "neg", "mean", "sum", "stack"}
-_WRITTEN = {"detach": "detach()", "data": ".data", "tensor": "torch.tensor()"}
+_WRITTEN = {"detach": "in detach()", "data": "in .data", "tensor": "in torch.tensor()"}
 _STEPS_TO_MATCH = 3
 
 
@@ -23,6 +23,7 @@ _STEPS_TO_MATCH = 3
 class _Cut:
     place: Place | None
     how: str
+    passes: int
     is_meant: bool
     """It also serves as a target, or it swaps a value and keeps another's gradient."""
 
@@ -32,6 +33,7 @@ class _Constant(NamedTuple):
     value: float
     cut: _Cut | None
     is_subtracted: bool
+    cancels: bool
 
 
 class Terms:
@@ -69,7 +71,9 @@ class Terms:
         elif op.name != "grad" and any(map(self._is_learnt, op.inputs)):
             node, how = op.inputs[0].grad_fn, _WRITTEN.get(op.name, "")
             swaps = node is not None and node.name().startswith("Sub")
-            self.cuts.set(op.result, _Cut(here() if how else None, how, swaps))
+            self.cuts.set(
+                op.result, _Cut(here() if how else None, how, self.scene.ledger.passes, swaps)
+            )
 
     def _follow_sum(self, op: Operation) -> None:
         graphs = [one for one in op.inputs if one.requires_grad]
@@ -96,11 +100,13 @@ class Terms:
                     continue
                 value = values.float().mean().item()
             if isinstance(value, float) and value and math.isfinite(value):
-                found.append(_Constant(here(), value, cut, op.name == "sub"))
+                total = values_of(op.result)
+                cancels = total is not None and not total.any()
+                found.append(_Constant(here(), value, cut, op.name == "sub", cancels))
         return found
 
     def _line_of_number(self, constant: _Constant) -> Place | None:
-        """A Python float cannot be followed, but it keeps its ratio to the term from step to step."""
+        """A Python float cannot be followed, but its ratio to the term is the same in each step."""
         matched = None
         for place, number in self.numbers.items():
             ratio, key = constant.value / (number or math.inf), (constant.place, place)
@@ -114,12 +120,18 @@ class Terms:
 
     def _backward(self, roots: list[Tensor]) -> None:
         constants = [one for root in roots for one in self.sums.get(root) or []]
-        is_subtracted = any(one.is_subtracted and one.cut for one in constants)
+        if any(one.cancels for one in constants):  # a - a.detach() + b has b's value
+            return
         for one in constants:
             if one.cut is None:
-                place, how = self._line_of_number(one), "a Python number"
+                place, how = self._line_of_number(one), "as a Python number"
+            elif (
+                one.cut.is_meant or one.cut.passes < self.scene.ledger.passes
+            ):  # a running baseline
+                continue
             else:
-                place, how = None if one.cut.is_meant else one.cut.place or one.place, one.cut.how
+                place, how = one.cut.place or one.place, one.cut.how
             if place:
-                subtracted = is_subtracted or one.is_subtracted
-                self.scene.ledger.enter(ConstantTerm(place, one.place, how, one.value, subtracted))
+                self.scene.ledger.enter(
+                    ConstantTerm(place, one.place, how, one.value, one.is_subtracted)
+                )

@@ -39,7 +39,8 @@ def _sorted(runs: dict[int, int], batches: int) -> str | None:
     if len(runs) < 2 or batches < 4 or total < 5 * len(runs) or sorted(runs.values())[-2] < 5:
         return None
     shown = ", then ".join(f"{count} of class {label}" for label, count in list(runs.items())[:3])
-    return f"{total:,} labels came in {len(runs)} unbroken runs: {shown}{', and so on' * (len(runs) > 3)}"
+    rest = ", and so on" * (len(runs) > 3)
+    return f"{total:,} labels came in {len(runs)} unbroken runs: {shown}{rest}"
 
 
 @rule(
@@ -96,8 +97,8 @@ def same_order(ledger: Ledger) -> Iterator[Claim]:
                     why = f"Its {loader.sampler} got the same seed both times."
                 yield Claim(
                     loader.made,
-                    f"Two epochs{at(loader.looped_at)} had the same batches, beginning with samples "
-                    f"{start}. {why}",
+                    f"Two epochs{at(loader.looped_at)} had the same batches, beginning with "
+                    f"samples {start}. {why}",
                     sure=is_stuck,
                 )
 
@@ -114,22 +115,22 @@ def unsharded(ledger: Ledger) -> Iterator[Claim]:
     for fact in ledger.facts(Duplicated):
         yield Claim(
             fact.place,
-            f"Of {fact.samples:,} samples that this loader delivered{at(fact.loader.looped_at)}, only "
-            f"{fact.distinct:,} were different. Each of its {fact.loader.workers} workers yields "
-            "the whole stream.",
+            f"Of {fact.samples:,} samples that this loader delivered{at(fact.loader.looped_at)}, "
+            f"only {fact.distinct:,} were different. Each of its {fact.loader.workers} workers "
+            "yields the whole stream.",
         )
 
 
 @rule(
     "workers-repeat-random-numbers",
-    fix="Draw from torch's own generator, or seed yours in each worker from get_worker_info().seed.",
+    fix="Draw from torch's generator, or seed yours in each worker from get_worker_info().seed.",
     topic="dataloader",
     sources=_SOURCES,
     lacks=_without_workers,
     follows_from=("same-order-each-epoch",),
 )
 def shared_generator(ledger: Ledger) -> Iterator[Claim]:
-    """A generator that the samples draw from reaches one state in two workers, or in two epochs."""
+    """A generator that samples draw from reaches one state in two workers, or in two epochs."""
     for loader in training_loaders(ledger):
         streams = [(epoch, *stream) for epoch in loader.epochs for stream in epoch.streams]
         for (one, worker, *state), (other, rival, *same) in combinations(streams, 2):
@@ -137,8 +138,8 @@ def shared_generator(ledger: Ledger) -> Iterator[Claim]:
                 where = f"workers {worker} and {rival}" if one is other else "two epochs"
                 yield Claim(
                     loader.made,
-                    f"Reading samples draws from {state[0]}, which was in the same state after the "
-                    f"first batch in {where}. So the augmentations repeat.",
+                    f"Reading samples draws from {state[0]}, which was in the same state after "
+                    f"the first batch in {where}. So the augmentations repeat.",
                 )
                 break
 
@@ -155,7 +156,7 @@ def edited_store(ledger: Ledger) -> Iterator[Claim]:
     for fact in ledger.facts(EditedStore):
         yield Claim(
             fact.place,
-            f"Each of two readings of a sample changed its entry in the dataset's `{fact.store}`. So "
-            "every epoch starts from what the one before has left.",
+            f"Each of two readings of a sample changed its entry in the dataset's `{fact.store}`. "
+            "So every epoch starts from what the one before has left.",
             about=fact.store,
         )

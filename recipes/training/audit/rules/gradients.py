@@ -68,7 +68,7 @@ def discarded(ledger: Ledger) -> Iterator[Claim]:
             yield Claim(
                 wasted[0].cleared_at or place,
                 f"The gradients of {len(wasted)} of the first {len(passes)} backward passes"
-                f"{at(place)} were cleared{at(wasted[0].cleared_at)} before any step had used them.",
+                f"{at(place)} were cleared{at(wasted[0].cleared_at)} before a step had used them.",
                 sure=any(one.is_used for one in passes) or not any(h.fed for h in holders),
             )
 
@@ -176,8 +176,9 @@ def unequal_means(ledger: Ledger) -> Iterator[Claim]:
             is_padded = any(term.has_padding for terms in steps for term in terms)
             yield Claim(
                 place,
-                f"One step added up micro-batches of {widest[0]} to {widest[-1]} valid targets with "
-                f"equal weights, so a target of the smallest counted {widest[-1] / widest[0]:.1f} "
-                f"times as much. Over {len(steps)} steps, the median was {ratio:.1f} times.",
-                sure=ratio >= 1.25 and is_padded,
+                f"One step added up micro-batches of {widest[0]} to {widest[-1]} valid targets "
+                "with equal weights, so a target of the smallest counted "
+                f"{widest[-1] / widest[0]:.1f} times as much. Over {len(steps)} steps, the median "
+                f"was {ratio:.1f} times.",
+                sure=ratio >= 1.2 and is_padded,
             )

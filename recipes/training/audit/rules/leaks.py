@@ -25,7 +25,8 @@ def _claims(ledger: Ledger, question: str, experiment: str) -> Iterator[Claim]:
     for leak in (one for one in ledger.facts(Leak) if one.question == question):
         through = f" It passes through {leak.through}." * bool(leak.through)
         cause = f"On a copy of {leak.model.name}, {experiment} by {leak.change:.2%}.{through}"
-        yield Claim(leak.place, cause, leak.module, sure=leak.is_mistake)
+        depends_on_batch = question == "padding" and len(leak.model.widths) > 1
+        yield Claim(leak.place, cause, leak.module, sure=leak.is_mistake or depends_on_batch)
 
 
 @rule(
@@ -45,13 +46,13 @@ def across_samples(ledger: Ledger) -> Iterator[Claim]:
 
 @rule(
     "future-reaches-past",
-    fix="Give the attention a causal mask, pad a convolution on the left only, or read one way.",
+    fix="Give the attention a causal mask, pad a convolution on the left, or read one way.",
     topic="attention_masks",
     sources=f"{_SOURCES} targets operators",
     lacks=_unasked("future", "No loss had the model's own input as its targets."),
 )
 def from_the_future(ledger: Ledger) -> Iterator[Claim]:
-    """It is asked only where the loss's targets are the next tokens, which leaves encoders alone."""
+    """It is asked only where the targets are the next tokens, which leaves encoders alone."""
     experiment = "a change to later tokens moved the output that has to predict them"
     return _claims(ledger, "future", experiment)
 
@@ -64,5 +65,8 @@ def from_the_future(ledger: Ledger) -> Iterator[Claim]:
     lacks=_unasked("padding", "No model had a padded batch that could be shortened."),
 )
 def from_padding(ledger: Ledger) -> Iterator[Claim]:
-    """Through attention it is a finding. Other layers are often left to learn what padding is."""
+    """Padding is attended to, or read backwards, or its length depends on the batch.
+
+    Where every batch has one length, a layer may be left to learn what padding is: that is a note.
+    """
     return _claims(ledger, "padding", "cutting off a sample's padding moved its real outputs")

@@ -4,9 +4,15 @@ from collections.abc import Iterator
 
 from ..ledger import Ledger
 from ..ledger.facts import Broadcast, ConstantTerm, IgnoredEnd, Leak, Squashed, Targets, WrongAxis
-from .rule import Claim, at, rule, without, without_passes
+from .rule import Claim, at, rule, unless_compiled, without, without_passes
 
 _SOURCES = "operators losses"
+_WORDS = {"sub": "difference", "mul": "product"}
+
+
+def _without_a_loss(ledger: Ledger) -> str | None:
+    is_outside = "a stock loss" in ledger.seen
+    return (without_passes if is_outside else unless_compiled(without_passes))(ledger)
 
 
 def _without_tokens(ledger: Ledger) -> str | None:
@@ -20,7 +26,7 @@ def _without_tokens(ledger: Ledger) -> str | None:
     fix="Give the loss the raw scores, and apply the softmax or sigmoid only to predict.",
     topic="cross_entropy",
     sources=_SOURCES,
-    lacks=without_passes,
+    lacks=unless_compiled(without_passes),
 )
 def squashed_twice(ledger: Ledger) -> Iterator[Claim]:
     """Probabilities go straight into an operator for logits. A second log_softmax is harmless."""
@@ -38,7 +44,7 @@ def squashed_twice(ledger: Ledger) -> Iterator[Claim]:
     fix="Normalise over the axis of the classes.",
     topic="cross_entropy",
     sources=_SOURCES,
-    lacks=without_passes,
+    lacks=unless_compiled(without_passes),
 )
 def wrong_axis(ledger: Ledger) -> Iterator[Claim]:
     """Log-probabilities do not sum to one along the axis from which the loss picks a class."""
@@ -52,10 +58,10 @@ def wrong_axis(ledger: Ledger) -> Iterator[Claim]:
 
 
 @rule(
-    "loss-broadcasts",
+    "prediction-broadcasts",
     fix="Give the prediction and the target the same shape, for example with squeeze(-1).",
     sources=_SOURCES,
-    lacks=without_passes,
+    lacks=_without_a_loss,
 )
 def broadcast(ledger: Ledger) -> Iterator[Claim]:
     """Every prediction meets every target, and the table is averaged whole.
@@ -65,9 +71,9 @@ def broadcast(ledger: Ledger) -> Iterator[Claim]:
     for fact in ledger.facts(Broadcast, 2):
         yield Claim(
             fact.place,
-            f"In this {fact.operator}, shapes {fact.shapes[0]} and {fact.shapes[1]} broadcast to "
-            f"{fact.result}, which is then reduced to the loss. So each prediction is held to "
-            "every target of the batch.",
+            f"In this {_WORDS.get(fact.operator, fact.operator)}, shapes {fact.shapes[0]} and "
+            f"{fact.shapes[1]} broadcast to {fact.result}, which is then reduced to the loss. So "
+            "each prediction is held to every target of the batch.",
             sure=not fact.is_explicit,
         )
 
@@ -77,20 +83,21 @@ def broadcast(ledger: Ledger) -> Iterator[Claim]:
     fix="Keep the term a tensor with its graph, and take item() or detach() only to log it.",
     topic="backward",
     sources="operators terms gradients",
-    lacks=without_passes,
+    lacks=_without_a_loss,
 )
 def constant_term(ledger: Ledger) -> Iterator[Claim]:
     """A value from the trained weights is added to the loss as a constant.
 
-    A target or a baseline goes through a product or a distance. One that is subtracted is a note.
+    A target or a baseline goes through a product or a distance. A GAN may subtract its critic's
+    score of real samples only to print the gap, so there a subtracted term is a note.
     """
     for fact in ledger.facts(ConstantTerm, 2):
-        lost = f"lost its graph here, through {fact.how}" if fact.how else "has no graph"
+        lost = f"loses its graph here, {fact.how}" if fact.how else "has no graph"
         yield Claim(
             fact.place,
-            f"A term of {fact.value:.4g} comes from trainable weights and {lost}. It is added to the "
-            f"loss{at(fact.added_at)} as a constant, so it trains nothing.",
-            sure=not fact.is_subtracted,
+            f"A term of {fact.value:.4g} comes from trainable weights and {lost}. It is added to "
+            f"the loss{at(fact.added_at)} as a constant, so it trains nothing.",
+            sure=not fact.is_subtracted or sum(one.steps > 0 for one in ledger.optimizers) == 1,
             about=fact.added_at,
         )
 
@@ -102,17 +109,17 @@ def constant_term(ledger: Ledger) -> Iterator[Claim]:
     lacks=_without_tokens,
 )
 def shifted(ledger: Ledger) -> Iterator[Claim]:
-    """The targets lie two tokens ahead, or a causal model is asked for the token that it is given.
+    """The targets lie two tokens ahead, or a causal model is asked for the token it is given.
 
-    A masked model or an autoencoder reads both ways. A multi-token model also has a loss for t + 1.
+    A masked model or an autoencoder reads both ways. A multi-token model has a loss for t + 1.
     """
     if "next token" in ledger.seen:
         return
     for fact in (one for one in ledger.facts(Targets, 3) if one.offset == 2):
         yield Claim(
             fact.place,
-            f"In a batch of {fact.targets} targets, the target at position t is the input at t + 2, "
-            f"and no loss asks {fact.model.name} for t + 1. The labels are shifted twice.",
+            f"In a batch of {fact.targets} targets, the target at position t is the input at "
+            f"t + 2, and no loss asks {fact.model.name} for t + 1. The labels are shifted twice.",
         )
     for leak in (one for one in ledger.facts(Leak) if one.question == "own target"):
         yield Claim(
@@ -134,6 +141,6 @@ def endless(ledger: Ledger) -> Iterator[Claim]:
     for fact in (one for one in ledger.facts(IgnoredEnd, 4) if one.ends >= 8):
         yield Claim(
             fact.place,
-            f"{fact.ends} sequences ended in token {fact.token} (`{fact.name}`), and the loss ignored "
-            "it each time. The model cannot learn to stop.",
+            f"{fact.ends} sequences ended in token {fact.token} (`{fact.name}`), and the loss "
+            "ignored it each time. The model cannot learn to stop.",
         )

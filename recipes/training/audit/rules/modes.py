@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..ledger import Ledger, Model, Site
 from ..ledger.facts import Asleep
-from .rule import Claim, at, listed, rule, without_evaluation
+from .rule import Claim, at, listed, rule, unless_compiled, without_evaluation
 
 _SOURCES = "modules samples operators loaders"
 
@@ -41,7 +41,7 @@ def _has_learnt(model: Model) -> bool:
     lacks=without_evaluation,
 )
 def left_asleep(ledger: Ledger) -> Iterator[Claim]:
-    """Steps follow an evaluation's `eval()`. A frozen part, or an `eval()` for training, is meant."""
+    """Steps follow an evaluation's `eval()`. A frozen part, or an `eval()` to train, is meant."""
     for fact in ledger.facts(Asleep, 3):
         if fact.model.trained_awake or len(fact.model.layer.eval_places) == 1:
             yield Claim(
@@ -77,10 +77,11 @@ def evaluated_awake(ledger: Ledger) -> Iterator[Claim]:
             is_sure or (site.is_scored and not is_part_of_the_steps(ledger, site))
         ):
             absorbs = " BatchNorm also takes these batches into its statistics."
+            absorbs *= "BatchNorm" in site.awake.values()
             yield Claim(
                 site.place,
                 f"{model.name} was evaluated in {site.calls} call{'s' * (site.calls > 1)} with "
-                f"{_layers(site.awake)} in train mode.{absorbs * ('BatchNorm' in site.awake.values())}",
+                f"{_layers(site.awake)} in train mode.{absorbs}",
                 next(iter(site.awake)),
                 sure=is_sure,
                 about=model,
@@ -91,7 +92,7 @@ def evaluated_awake(ledger: Ledger) -> Iterator[Claim]:
     "dropout-ignores-mode",
     fix="Pass training=self.training, or use an nn.Dropout that is made in __init__.",
     sources=_SOURCES,
-    lacks=without_evaluation,
+    lacks=unless_compiled(without_evaluation),
 )
 def deaf_dropout(ledger: Ledger) -> Iterator[Claim]:
     """Dropout is active in a model in eval mode. MC dropout repeats its input, at some point."""

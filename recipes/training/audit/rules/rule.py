@@ -55,7 +55,7 @@ def without_steps(ledger: Ledger) -> str | None:
     if "other threads" in ledger.seen:
         return "The training ran in another thread than the one that began the audit."
     inside = " outside compiled code" * ("compiled code" in ledger.seen)
-    return f"No torch.optim optimiser made four steps{inside}."
+    return f"The run made fewer than four steps{inside}."
 
 
 def without(thing: str, why: str, *, first: Lack = without_steps) -> Lack:
@@ -66,6 +66,11 @@ def without_passes(ledger: Ledger) -> str | None:
     return (
         None if len(ledger.gradients.passes) >= 2 else "Fewer than two backward passes were seen."
     )
+
+
+def unless_compiled(first: Lack) -> Lack:
+    why = "What happens inside compiled code is not seen. Run once with TORCHDYNAMO_DISABLE=1."
+    return lambda ledger: why if "compiled code" in ledger.seen else first(ledger)
 
 
 def without_evaluation(ledger: Ledger) -> str | None:
@@ -86,7 +91,7 @@ def at(place: Place | None) -> str:
 
 
 def named(optimizer: Optimizer) -> str:
-    return f"the {optimizer.kind}" + (f" of {optimizer.made}" if optimizer.made else " optimiser")
+    return f"the {optimizer.kind}" + f" of {optimizer.made}" * bool(optimizer.made)
 
 
 def sentence(text: str) -> str:

@@ -57,8 +57,8 @@ def idle(ledger: Ledger) -> Iterator[Claim]:
         elif steps >= total >= 4 * schedule.turns and abs(schedule.turns - optimizer.epochs) <= 1:
             yield Claim(
                 schedule.stepped_at,
-                f"{_the(schedule)} was stepped {schedule.turns} times in {steps} steps, so the rate "
-                f"is {optimizer.rate:.3g} and far from the schedule's end.",
+                f"{_the(schedule)} was stepped {schedule.turns} times in {steps} steps, so the "
+                f"rate is {optimizer.rate:.3g} and far from the schedule's end.",
                 sure=ledger.finished,
             )
 

@@ -1,11 +1,12 @@
-"""Validation data that is not what training makes it seem: shared, augmented, or scaled otherwise."""
+"""Validation data that is shared with the training, augmented, or scaled otherwise."""
 
 from collections.abc import Iterator
 
 from ..ledger import Ledger, Model, Site
 from ..ledger.data import Spread
+from ..ledger.facts import Reassigned
 from ..places import Place
-from .data import training_loaders
+from .data import training_loaders, without_loader
 from .modes import is_part_of_the_steps
 from .rule import Claim, at, listed, rule, without_evaluation, without_steps
 
@@ -60,8 +61,8 @@ def overlap(ledger: Ledger) -> Iterator[Claim]:
         if is_sure or site.is_scored or site.purpose:
             yield Claim(
                 _place(site),
-                f"{seen.shared:,} of the {seen.samples:,} samples on which {model.name} is evaluated"
-                f"{at(site.place)} are among the {seen.trained:,} that it has been trained on.",
+                f"{seen.shared:,} of the {seen.samples:,} samples on which {model.name} is "
+                f"evaluated{at(site.place)} are among the {seen.trained:,} that it was trained on.",
                 sure=is_sure,
             )
 
@@ -102,11 +103,31 @@ def augmented(ledger: Ledger) -> Iterator[Claim]:
             )
             yield Claim(
                 loader.made,
-                f"Reading the samples that {model.name} is evaluated on{at(site.place)} draws random "
-                f"numbers{through}, so each evaluation sees other inputs.{shares}",
+                f"Reading the samples that {model.name} is evaluated on{at(site.place)} draws "
+                f"random numbers{through}, so each evaluation sees other inputs.{shares}",
                 sure=(site.is_scored or bool(site.purpose))
                 and site.calls <= loader.passes * max(epoch.batches for epoch in loader.epochs),
             )
+
+
+@rule(
+    "subsets-share-transform",
+    fix="Make the dataset twice, once with each transform, and split both by the same indices.",
+    topic="preprocessing",
+    sources="loaders modules",
+    lacks=without_loader,
+)
+def shared_transform(ledger: Ledger) -> Iterator[Claim]:
+    """Training reads the dataset that was changed for validation. It may be switched each epoch."""
+    for fact in ledger.facts(Reassigned):
+        for loader in training_loaders(ledger) if len(fact.readers) > 1 else []:
+            if loader in fact.readers:
+                yield Claim(
+                    fact.place,
+                    f"This replaces `{fact.attribute}` of the one {fact.kind} behind both subsets. "
+                    f"So the training loader{at(loader.made)} has lost its own `{fact.attribute}`.",
+                    sure=ledger.finished or loader.passes > 2,
+                )
 
 
 def _gap(training: Spread, other: Spread) -> tuple[float, float]:
@@ -160,8 +181,11 @@ def scaled(ledger: Ledger) -> Iterator[Claim]:
         sites = [site for site in sites if site.spread.shape[:1] == first.shape[:1]]
         far = [s for s in sites if all(_is_far(one.spread, s.spread) for one in trained)]
         for site in (one for one in far if one.purpose or one.is_scored):
+            pair = [one.loader.spread for one in (trained[0], site) if one.loader]
+            is_delivered = len(pair) == 2 and all(one.count and one.deviation for one in pair)
+            is_alike = is_delivered and _gap(*pair)[0] < 1.5 and _gap(*pair)[1] < 1
             yield Claim(
-                _place(site),
+                site.place if is_alike else _place(site),
                 f"{model.name} was trained on inputs with {_words(first)}. Those that it is "
                 f"evaluated on{at(site.place)} have {_words(site.spread)}.",
                 sure=len(far) == len(sites)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..ledger import Ledger, Model, Optimizer, Weight
 from ..ledger.facts import Drift, StuckAverage
-from .rule import Claim, at, listed, named, rule, sentence, without, without_steps
+from .rule import Claim, at, listed, named, rule, sentence, unless_compiled, without, without_steps
 
 _SOURCES = "gradients modules checkpoints"
 _LONG_ENOUGH = 1000
@@ -62,7 +62,7 @@ def replaced(ledger: Ledger) -> Iterator[Claim]:
     fix="Keep layers in an nn.ModuleList or nn.ModuleDict, so that parameters() finds them.",
     topic="module_and_parameter",
     sources=_SOURCES,
-    lacks=without_steps,
+    lacks=unless_compiled(without_steps),
 )
 def unregistered(ledger: Ledger) -> Iterator[Claim]:
     """Untrained layers in a plain container never move. A trained one may be hidden on purpose."""
@@ -105,14 +105,18 @@ def left_out(ledger: Ledger) -> Iterator[Claim]:
     for weight in _strays(ledger):
         layer = weight.layer
         if not (layer and layer.is_hidden):
-            is_forgotten = layer is None or layer.is_fresh or weight.was_frozen
-            groups.setdefault((layer and layer.model, is_forgotten), []).append(weight)
-    trained = [one for one in ledger.optimizers if one.fed]
+            is_bare = layer is None and "compiled code" not in ledger.seen
+            is_forgotten = is_bare or weight.was_frozen or bool(layer and layer.is_fresh)
+            groups.setdefault((layer.model if layer else None, is_forgotten), []).append(weight)
+    trained = [one for one in ledger.optimizers if one.fed and one.ordinal >= 0]
     for (model, is_forgotten), weights in groups.items() if trained else []:
         optimizer = next((one for one in reversed(trained) if model in one.models), trained[-1])
-        is_own = model is None or model.is_optimized or _is_in_series(ledger, model)
+        if model:
+            is_own = model.is_optimized or _is_in_series(ledger, model)
+        else:
+            is_own = all(weight.layer is None for weight in weights)
         is_late = ledger.finished or weights[0].still_for >= _LONG_ENOUGH
-        if is_own or any(site.in_train_mode for site in model.sites.values() if model):
+        if is_own or not model or any(site.in_train_mode for site in model.sites.values()):
             unfrozen = " They were unfrozen after it was made." * weights[0].was_frozen
             yield Claim(
                 optimizer.made or optimizer.stepped_at,
@@ -125,7 +129,7 @@ def left_out(ledger: Ledger) -> Iterator[Claim]:
 
 @rule(
     "step-without-gradients",
-    fix="Give the optimiser weights that require gradients, and keep the graph from them to the loss.",
+    fix="Give the optimiser trainable weights, and keep the graph from them to the loss.",
     topic="backward",
     sources=_SOURCES,
     lacks=without_steps,
@@ -147,10 +151,11 @@ def starved(ledger: Ledger) -> Iterator[Claim]:
         elif ledger.gradients.passes:
             place = ledger.gradients.passes[-1].place
         fresh = [weight for weight in strays if weight.layer and weight.layer.is_fresh]
+        steps = optimizer.idle or optimizer.watched
         yield Claim(
             place,
-            f"{sentence(named(optimizer))} found no gradient in {optimizer.idle or optimizer.watched} "
-            f"steps. {why}" + (f" Meanwhile {_never_moved(fresh)}." if fresh else ""),
+            f"{sentence(named(optimizer))} found no gradient in {steps} steps. {why}"
+            + (f" Meanwhile {_never_moved(fresh)}." if fresh else ""),
             sure=(is_alone or bool(fresh)) and "a stock optimiser" in ledger.seen,
         )
 
@@ -163,7 +168,7 @@ def starved(ledger: Ledger) -> Iterator[Claim]:
     lacks=without_steps,
 )
 def behind_a_checkpoint(ledger: Ledger) -> Iterator[Claim]:
-    """Optimised weights run in a reentrant checkpoint whose inputs have no graph, and get nothing."""
+    """Optimised weights get nothing inside a reentrant checkpoint whose inputs have no graph."""
     for optimizer in ledger.optimizers:
         weights = [
             w for w in optimizer.weights if w.behind_checkpoint and w.trainable and not w.passes
@@ -171,9 +176,9 @@ def behind_a_checkpoint(ledger: Ledger) -> Iterator[Claim]:
         if weights and optimizer.watched >= 4:
             yield Claim(
                 weights[0].behind_checkpoint,
-                f"{listed(weight.label for weight in weights)} got no gradient in {optimizer.watched} "
-                "steps. No input of this reentrant checkpoint requires a gradient, so the backward "
-                "pass never enters it.",
+                f"{listed(weight.label for weight in weights)} got no gradient in "
+                f"{optimizer.watched} steps. No input of this reentrant checkpoint requires a "
+                "gradient, so the backward pass never enters it.",
                 weights[0].label,
             )
 
@@ -191,7 +196,7 @@ def stuck_average(ledger: Ledger) -> Iterator[Claim]:
     for fact in facts[:1]:
         yield Claim(
             fact.place,
-            f"This {fact.dtype} average of `{fact.weight}` and others kept its old value in "
+            f"This {fact.dtype} average of `{fact.weight}` kept its old value in "
             f"{fact.stuck:,} of {fact.behind:,} updates of elements that lagged far behind. The "
             "update is smaller than the rounding.",
             about=fact.dtype,

@@ -8,7 +8,7 @@ class Patch:
     """Sets an attribute of a class or module. What a library has put over it is left in place."""
 
     def __init__(self, owner: Any, name: str, new: Any) -> None:
-        self.owner, self.name, self.old, self.new = owner, name, vars(owner)[name], new
+        self.owner, self.name, self.old, self.new = owner, name, vars(owner).get(name), new
         self.apply()
 
     def apply(self) -> None:
@@ -16,7 +16,11 @@ class Patch:
             setattr(self.owner, self.name, self.new)
 
     def lift(self) -> None:
-        if vars(self.owner).get(self.name) is self.new:
+        if vars(self.owner).get(self.name) is not self.new:
+            return
+        if self.old is None:  # it was inherited
+            delattr(self.owner, self.name)
+        else:
             setattr(self.owner, self.name, self.old)
 
 

@@ -40,6 +40,6 @@ def is_last(mailbox: Mailbox) -> bool:
 
 
 def may_fail() -> bool:
-    """Whether exit status 1 is safe. It could restart the training, or end other machines' ranks."""
+    """Whether exit status 1 is safe. It could restart the training, or end another machine's."""
     alone = os.environ.get("GROUP_WORLD_SIZE", "1") == "1"
     return alone and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0"
