@@ -78,7 +78,7 @@ class Reach:
 
     def ask_all(self, *, has_samples_first: bool) -> Iterator[tuple[str, Leak | None]]:
         """Each question that could be asked, with its answer. One leak would show in all."""
-        if self.next_token:
+        if self.next_token and self.next_token.offset:
             has_samples_first = self.next_token.axis == 1
         questions = {
             "samples": lambda: self._samples(has_samples_first),
@@ -160,10 +160,11 @@ class Reach:
 
         return pick
 
-    def _change_at(self, start: int, end: int, position: int) -> tuple[float, Stop | None] | None:
+    def _change_at(
+        self, axis: int, start: int, end: int, position: int
+    ) -> tuple[float, Stop | None] | None:
         """How the output at `position` follows the first sample's tokens from `start` to `end`."""
-        assert self.next_token
-        axis, changed = self.next_token.axis, self.main.clone()
+        changed = self.main.clone()
         row, pick = changed.select(1 - axis, 0), self._at(axis, self.main.shape[axis], position)
         seen = row[: max(int(_lengths(row[None])[0]) - 1, 2)][1:].unique()
         if len(seen := seen if len(seen) > 1 else self.main.unique()) < 2:
@@ -180,26 +181,38 @@ class Reach:
                 return 0.0, None
         return None
 
+    def _span(self, axis: int, *, has_prompt: bool) -> tuple[int, int] | None:
+        """The later real tokens of the first sample. A prompt may be read both ways."""
+        end = int(_lengths(self.main.select(1 - axis, 0)[None])[0])
+        end -= end < self.main.shape[axis]
+        start = end - 1 if has_prompt else max(end // 2, 2)
+        return (start, end) if 1 < start < end else None
+
     def _future(self) -> Iterator[Leak | None]:
         if not (task := self.next_token):
             return
-        end = int(_lengths(self.main.select(1 - task.axis, 0)[None])[0])
-        end -= end < self.main.shape[task.axis]
-        start = end - 1 if task.has_prompt else max(end // 2, 2)  # a prompt may be read both ways
-        if not 1 < start < end or not (answer := self._change_at(start, end, start - 1)):
-            return
-        change, stop = answer
-        if task.offset == 1:
+        if task.offset == 0:
+            yield from self._own_target(task)
+        elif (span := self._span(task.axis, has_prompt=task.has_prompt)) and (
+            answer := self._change_at(task.axis, *span, span[0] - 1)
+        ):
             # An autoencoder is meant to read the whole sequence before it writes it.
-            names = " ".join(
-                name for name, one in self.twin.named_children() if not isinstance(one, nn.Linear)
-            )
+            parts = (n for n, one in self.twin.named_children() if not isinstance(one, nn.Linear))
+            names = " ".join(parts)
             is_mistake = not ("enc" in names and "dec" in names and len(self.call.inputs) == 1)
-            yield self._leak("future", change, stop, is_mistake) if change else None
-        elif not change:
-            own, past = (self._change_at(at, at + 1, start) for at in (start, start - 1))
-            if own and own[0] and past and past[0]:
-                yield self._leak("own target", own[0], Stop("", task.loss_at), is_mistake=True)
+            yield self._leak("future", *answer, is_mistake) if answer[0] else None
+
+    def _own_target(self, task: NextToken) -> Iterator[Leak | None]:
+        """Targets that equal the input do not tell which axis is time, so both are tried."""
+        for axis in (1, 0):
+            if span := self._span(axis, has_prompt=False):
+                at = span[0]
+                parts = [(*span, at - 1), (at, at + 1, at), (at - 1, at, at)]
+                future, own, past = (self._change_at(axis, *part) for part in parts)
+                if future and own and past:
+                    is_copied = own[0] and past[0] and not future[0]
+                    stop = Stop("", task.loss_at)
+                    yield self._leak("own target", own[0], stop, True) if is_copied else None
 
     def _padding(self) -> Iterator[Leak | None]:
         main, (count, length) = self.main, self.main.shape[:2]

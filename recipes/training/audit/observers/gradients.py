@@ -46,6 +46,7 @@ class Gradients:
         watch.wrap(nn.Module, "zero_grad", "gradients", self._clear, group="clear")
         # The inner function is also reached by a name that was imported before the audit began.
         watch.wrap(clip_grad, "_clip_grads_with_norm_", "gradients", self._clip_norm)
+        watch.wrap(nn.utils, "clip_grads_with_norm_", "gradients", self._clip_norm)
         watch.wrap(nn.utils, "clip_grad_value_", "gradients", self._clip_value)
         watch.wrap(torch.amp.GradScaler, "scale", "gradients", self._scale)
         watch.wrap(torch.amp.GradScaler, "unscale_", "gradients", self._unscale)
@@ -73,9 +74,9 @@ class Gradients:
     def _backward(self, tensors: Any, *args: Any, **kwargs: Any) -> Observation:
         scene = self.scene
         scene.tell("boundary")
-        scene.ledger.passes += 1
         if not self._follows():
             yield
+            scene.ledger.passes += 1
             scene.tell("passed")
             return
         roots = list(tensors_in(tensors))
@@ -96,6 +97,7 @@ class Gradients:
             if not weight.holders and weight.mark is None:
                 weight.mark, weight.marked_at = _mark(tensor_of[weight]), scene.ledger.steps
                 scene.ledger.strays[weight] = None
+        scene.ledger.passes += 1
         scene.window.count_pass()
         scene.tell("passed")
 

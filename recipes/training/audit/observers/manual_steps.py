@@ -22,12 +22,13 @@ class ManualSteps:
         self.scene = scene
         self.record = Optimizer("update by hand", None, -1, 0)
         self.marks: dict[Weight, int | None] = {}
+        self.looks = 0
         self.place: Place | None = None
         scene.on("passed", "optimizers", self._passed)
         scene.on("boundary", "optimizers", self._look)
 
     def _passed(self) -> None:
-        scene, self.marks = self.scene, {}
+        scene, self.marks, self.looks = self.scene, {}, 0
         if not scene.optimizers_made and is_running_for_real():
             self.place = self.place or here()
             few = None if scene.window.is_open else self.record.weights[-2:]
@@ -36,12 +37,14 @@ class ManualSteps:
                     self.marks[weight] = _mark(tensor)
 
     def _look(self) -> None:
-        if not self.marks:
+        self.looks += 1
+        if not self.marks or self.looks > 3:  # a clip or two may come before the update
             return
-        scene, record, marks, self.marks = self.scene, self.record, self.marks, {}
+        scene, record, marks = self.scene, self.record, self.marks
         moved = {w: t for t, w in scene.weights.items() if w in marks and _mark(t) != marks[w]}
         if not moved or scene.optimizers_made:
             return
+        self.marks = {}
         if not record.steps:
             record.stepped_at = self.place
             scene.ledger.optimizers.append(record)

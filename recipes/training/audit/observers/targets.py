@@ -56,7 +56,8 @@ def _offset(tokens: Tokens, targets: Tokens, ignored: int) -> int | None:
         if counts.sum() >= 12:
             shares[k] = (targets[:, :width] == tokens[:, k : k + width])[counts].mean()
     close = [k for k, share in shares.items() if share > 0.9]
-    return close[0] if len(close) == 1 else None
+    is_exact = len(close) == 1 and shares[close[0]] > 0.995  # or the input has been corrupted
+    return close[0] if is_exact else None
 
 
 class Targets:

@@ -21,6 +21,12 @@ def _without_tokens(ledger: Ledger) -> str | None:
     )
 
 
+def _without_a_verdict_on_shifts(ledger: Ledger) -> str | None:
+    is_open = all(fact.offset == 0 for fact in ledger.facts(Targets)) and "future" not in ledger.seen
+    why = "The targets equal the inputs, and no copy of the model showed whether that is meant."
+    return _without_tokens(ledger) or (why if is_open else None)
+
+
 @rule(
     "probabilities-as-logits",
     fix="Give the loss the raw scores, and apply the softmax or sigmoid only to predict.",
@@ -106,7 +112,7 @@ def constant_term(ledger: Ledger) -> Iterator[Claim]:
     "labels-shifted-wrongly",
     fix="Shift the labels exactly once. A transformers model shifts the labels that it is given.",
     sources="operators targets samples",
-    lacks=_without_tokens,
+    lacks=_without_a_verdict_on_shifts,
 )
 def shifted(ledger: Ledger) -> Iterator[Claim]:
     """The targets lie two tokens ahead, or a causal model is asked for the token it is given.
