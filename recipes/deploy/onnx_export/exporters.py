@@ -18,6 +18,7 @@ from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 
 from ..compare_models import Signature, Tensors, outputs_of
+from .signatures import known_signatures
 
 Exporter = Literal["dynamo", "legacy"]
 OPSET = 20
@@ -80,7 +81,8 @@ def _dynamo(
     # AUTO lets the exporter fix an axis that the model fixes. Running other sizes will tell.
     shapes = tuple(dict.fromkeys(one, torch.export.Dim.AUTO) or None for one in axes)
     dynamic = (shapes,) if any(shapes) else None
-    program = torch.onnx.export(flat, tensors, dynamic_shapes=dynamic, verbose=False, **options)
+    with known_signatures():
+        program = torch.onnx.export(flat, tensors, dynamic_shapes=dynamic, verbose=False, **options)
     assert program is not None, "the default exporter returns its program"
     return program.model
 

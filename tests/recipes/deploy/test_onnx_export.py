@@ -146,3 +146,12 @@ def test_outputs_use_the_names_of_the_dynamic_axes(tmp_path):
     (path,) = export(nn.Tanh().eval(), torch.randn(2, 3), tmp_path / "net.onnx", **options)
     (output,) = onnx.load(path).graph.output
     assert [dim.dim_param for dim in output.type.tensor_type.shape.dim] == ["rows", "columns"]
+
+
+def test_the_exporters_library_is_not_parsed_and_is_left_as_it_was(tmp_path, monkeypatch):
+    traced, parsed = pytest.importorskip("onnxscript").TracedOnnxFunction, []
+    stock = traced.function_ir
+    counting = property(lambda function: parsed.append(function) or stock.fget(function))
+    monkeypatch.setattr(traced, "function_ir", counting)
+    export(nn.Linear(3, 2).eval(), torch.randn(2, 3), tmp_path / "net.onnx", exporter="dynamo")
+    assert not parsed and traced.function_ir is counting
