@@ -20,7 +20,15 @@ _ACTIONS = (
     "os.remove", "os.rename", "os.rmdir", "os.mkdir", "os.system", "os.kill", "shutil.",
     "subprocess.", "socket.connect", "socket.sendto",
 )  # fmt: skip
-_thread = threading.local()
+_HARMLESS = frozenset({"builtins.id", "object.__getattr__", "sys._getframe"})
+"""A deep copy or a walk of the stack raises thousands of these."""
+
+
+class _Thread(threading.local):
+    is_forced: Callable[[], bool] | None = None
+
+
+_thread = _Thread()
 
 
 class Stopped(Exception):
@@ -32,7 +40,7 @@ def _stop(*args: Any, **named: Any) -> NoReturn:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if not (is_forced := getattr(_thread, "is_forced", None)):
+    if event in _HARMLESS or not (is_forced := _thread.is_forced):
         return
     writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
     if (writes or event.startswith(_ACTIONS)) and is_forced():
@@ -49,7 +57,7 @@ def contained(is_forced: Callable[[], bool]) -> Iterator[None]:
     """Once `is_forced()`, Python may write no file, start no program and open no connection."""
     _start_auditing()
     with (
-        mock.patch.object(_thread, "is_forced", is_forced, create=True),
+        mock.patch.object(_thread, "is_forced", is_forced),
         mock.patch.object(torch, "save", lambda *args, **named: None),  # it writes from C++
         mock.patch.object(pdb.Pdb, "set_trace", _stop),
         mock.patch.object(sys, "breakpointhook", _stop),
