@@ -1,6 +1,7 @@
 """Imports run one way, and recipes follow one convention."""
 
 import ast
+import functools
 import re
 import sys
 
@@ -30,6 +31,7 @@ def packages(names):
     return {name.partition(".")[0] for name in names}
 
 
+@functools.cache
 def modules(recipe):
     return {f: ast.parse(f.read_bytes()) for f in source_files(recipe) if f.suffix == ".py"}
 

@@ -1,6 +1,7 @@
 """A recipe's files as they must be outside the book: laid out, with their imports rewritten."""
 
 import ast
+import functools
 import re
 import sys
 from collections.abc import Iterator
@@ -74,18 +75,24 @@ def files_testing(recipe: Path) -> list[Path]:
     return [test for test in candidates if owner(test) == recipe.stem]
 
 
+@functools.lru_cache(maxsize=1024)
+def _relative_nodes(source: bytes) -> tuple[ast.ImportFrom, ...]:
+    """Kept, as many recipes need the same few, and a bundle asks twice about each file."""
+    nodes = ast.walk(ast.parse(source))
+    return tuple(node for node in nodes if isinstance(node, ast.ImportFrom) and node.level)
+
+
 def _relative_imports(file: Path) -> Iterator[tuple[int, str, list[str]]]:
     """Each relative import of `file`: its line, the recipe it reaches and the module below that."""
     if file.suffix != ".py":
         return
     package = file.parent.relative_to(RECIPES).parts
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            base = package[: len(package) - node.level + 1]
-            reached = [*base, *(node.module.split(".") if node.module else [])]
-            if len(reached) < 2:
-                raise TorchbookError(f"{file.name}:{node.lineno} must import names from a recipe.")
-            yield node.lineno, reached[1], reached[2:]
+    for node in _relative_nodes(file.read_bytes()):
+        base = package[: len(package) - node.level + 1]
+        reached = [*base, *(node.module.split(".") if node.module else [])]
+        if len(reached) < 2:
+            raise TorchbookError(f"{file.name}:{node.lineno} must import names from a recipe.")
+        yield node.lineno, reached[1], reached[2:]
 
 
 def dependencies(recipe: Path) -> list[Path]:
