@@ -3,10 +3,12 @@
 Nothing here imports Jupyter: the recipe tests run wherever pytest and torch do.
 """
 
+import compileall
 import functools
 import importlib.util
 import os
 import shutil
+import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,15 @@ FIRST = (
     "notebooks/internals/",
     "notebooks/training/",
 )
+# glibc hands each large array back to the system, and the next one pays for its pages again.
+ALLOCATOR = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_TOP_PAD_": str(2**24),
+}
+# These measure a process's memory or make it crash, so they get the allocator that a reader has.
+PLAIN_ALLOCATOR = ("fsdp", "ort_threads", "trilinear", "debug_cpp", "test_cause_programs")
 OTHER_GATES = pytest.StashKey[bool]()
 
 if importlib.util.find_spec("torchbook.recipes") is None:  # a checkout that was never installed
@@ -70,6 +81,23 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would starve the workers
         if workers := len(config.option.tx or ()):
             os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // workers, 1)))
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """With PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the book anew."""
+    if sys.dont_write_bytecode and not hasattr(session.config, "workerinput"):
+        for folder in ("torchbook", "recipes", "tools"):
+            compileall.compile_dir(Path(__file__).parent / folder, quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    """Sets the allocator of the processes that a test or a page starts, unless the user has."""
+    is_plain = any(name in item.nodeid for name in PLAIN_ALLOCATOR)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in () if is_plain or ALLOCATOR.keys() & os.environ.keys() else ALLOCATOR:
+            patch.setenv(name, ALLOCATOR[name])
+        return (yield)
 
 
 class LintError(Exception):
