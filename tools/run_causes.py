@@ -52,6 +52,7 @@ class Run(NamedTuple):
     status: int
     output: str
     findings: Sequence[str] = ()
+    lines: Sequence[int] = ()
 
 
 def _be_the_program(script: Path, log: Path, *, audited: bool) -> NoReturn:
@@ -99,7 +100,8 @@ def run(source: str, *, audited: bool = False) -> Run:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         report = log.with_name("report")
         findings = json.loads(report.read_bytes())["findings"] if report.exists() else []
-        return Run(status, log.read_text("utf-8", "replace"), [one["id"] for one in findings])
+        ids, lines = ([one[key] for one in findings] for key in ("id", "line"))
+        return Run(status, log.read_text("utf-8", "replace"), ids, lines)
 
 
 def faults_of_audit(cause: Cause, broken: Run, fixed: Run) -> Iterator[str]:

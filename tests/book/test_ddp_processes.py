@@ -1,6 +1,7 @@
 """The training script as people start it: from a shell, and under torchrun as two nodes."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -177,3 +178,50 @@ def test_a_checkpoints_name_need_not_fit_the_outputs_encoding(tmp_path):
     env = os.environ | {"PYTHONIOENCODING": "cp1252"}
     result = python(*SCRIPT, "--epochs=1", "--checkpoint=模型.pt", cwd=tmp_path, env=env)
     assert result.returncode == 0 and r"\u6a21\u578b.pt" in result.stdout, result.stderr
+
+
+AUDITED = """
+import time, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+def fsdp(model):
+    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+
+def train(wrap, rate=0.1, clears=True):
+    torch.manual_seed(0)
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 2)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)  # drifts
+    torch.manual_seed(dist.get_rank())
+    for x in torch.randn(8, 4, 8):
+        if clears:
+            optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()  # stale
+    return loss.item()
+
+dist.init_process_group("gloo")
+rank, ddp = dist.get_rank(), torch.nn.parallel.DistributedDataParallel
+losses = [train(ddp), train(fsdp)]
+open(f"clean-{rank}", "w").write(str(open("log").read().count("Finding")))
+dist.barrier()
+train(ddp, rate=0.1 + rank)
+train(fsdp, clears=False)
+dist.destroy_process_group()
+if rank == 0:
+    time.sleep(2)  # the other rank's exit status must not end this one
+    open("saved", "w").write(str(losses))
+"""
+
+
+def test_an_audit_under_torchrun_gives_one_report_for_ddp_and_fsdp(runs, private_network, tmp_path):
+    (tmp_path / "train.py").write_text(AUDITED)
+    torchrun = [*private_network, sys.executable, "-m", "torch.distributed.run"]
+    torchrun += ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
+    audit = ["-m", "torchbook", "audit", "--report", "report.json", tmp_path / "train.py"]
+    assert runs.start("a", *torchrun, *audit).wait(300) == 1, runs.log("a")
+    report, lines = json.loads((tmp_path / "a/report.json").read_bytes()), AUDITED.splitlines()
+    found = {one["id"]: lines[one["line"] - 1].partition("# ")[2] for one in report["findings"]}
+    assert found == {"ranks-drift-apart": "drifts", "gradients-never-cleared": "stale"}
+    assert runs.log("a").count("Finding:") == 2 and runs.log("a").count("Audit:") == 1
+    assert "A fault" not in runs.log("a") and (tmp_path / "a/saved").exists()
+    assert [(tmp_path / f"a/clean-{rank}").read_text() for rank in (0, 1)] == ["0", "0"]

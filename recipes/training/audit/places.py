@@ -17,10 +17,12 @@ class Place(NamedTuple):
     file: str
     line: int
 
+    @property
+    def is_in_a_cell(self) -> bool:
+        return self.file.startswith("<") or Path(self.file).parent.name.startswith("ipykernel_")
+
     def __str__(self) -> str:
-        path = Path(self.file)
-        is_cell = self.file.startswith("<") or path.parent.name.startswith("ipykernel_")
-        return f"line {self.line}" if is_cell else f"{path.name}:{self.line}"
+        return f"line {self.line}" if self.is_in_a_cell else f"{Path(self.file).name}:{self.line}"
 
 
 def claim(path: Path) -> None:
@@ -41,7 +43,8 @@ def is_ours(file: str) -> bool:
 @cache
 def is_users(file: str) -> bool:
     if file.startswith("<"):
-        return not file.startswith(("<frozen", "<eval_with_key"))
+        is_generated = file == "<string>" and sys.argv[:1] != ["-c"]  # as a dataclass's methods are
+        return not (is_generated or file.startswith(("<frozen", "<eval_with_key")))
     path = Path(file)
     if is_ours(file) or any(path.is_relative_to(one) for one in _claimed):
         return not is_ours(file)
@@ -85,11 +88,5 @@ def caller_file() -> str:
 
 def call_path() -> tuple[int, ...]:
     """Tells apart the ways in which the user's code gets here."""
-    return tuple(
-        [
-            part
-            for frame in frames()
-            if is_users(frame.f_code.co_filename)
-            for part in (id(frame.f_code), frame.f_lineno)
-        ]
-    )
+    users = [frame for frame in frames() if is_users(frame.f_code.co_filename)]
+    return tuple([hash((id(frame.f_code), frame.f_lineno)) for frame in users])

@@ -9,21 +9,25 @@ import linecache
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from types import FrameType
 from typing import Literal
 
-from .places import frames, is_users
+from .places import Place, frames, is_users
 
 Purpose = Literal["held out", "training", ""]
 _SUFFIX = "(set|loader|data|dataset|x|y|dl|ds|idx)?"
 _HELD_OUT = re.compile(f"[xy]?(val|valid|validation|test|testing|holdout|heldout|held){_SUFFIX}")
 _HELD_OUT_IN_A_PAIR = {"dev", "eval", "te", "va"}  # alone, `dev` is a device
 _TRAINING = re.compile(f"[xy]?(train|training|tr|fit|pool|unlabell?ed){_SUFFIX}")
+_AMOUNTS = {"size", "len", "n", "frac", "fraction", "ratio", "every", "interval", "iters", "steps"}
 _HOPS = 3
 
 
 def _purpose_of_name(name: str) -> Purpose:
     words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
+    if words[:1] in (["n"], ["num"]) or _AMOUNTS.intersection(words[-1:]):
+        return ""
     if any(map(_TRAINING.fullmatch, words)):
         return "training"
     paired = len(words) > 1 and _HELD_OUT_IN_A_PAIR.intersection(words)
@@ -114,9 +118,12 @@ def purpose_of_arguments() -> Purpose:
     """Of the data that the user's running call was given. A caller's names outrank a helper's."""
     purpose: Purpose = ""
     for frame in _users_frames():
-        found, passed = _of_arguments(_nodes_around(frame))
+        found, passed = _of_arguments(path := _nodes_around(frame))
         if len(found) == 1:
             purpose = found.pop()
+        targets = (node.targets for node in path if isinstance(node, ast.Assign))
+        if not purpose and _purposes(next(targets, [])) == {"training"}:
+            purpose = "training"
         if not passed:
             break
     return purpose
@@ -128,10 +135,16 @@ def purpose_of_result() -> Purpose:
         if frame.f_code.co_name.endswith("_dataloader"):  # Lightning's and the Trainer's methods
             return _purpose_of_name(frame.f_code.co_name)
         if is_users(frame.f_code.co_filename):
-            for node in reversed(_nodes_around(frame)):
-                if isinstance(node, ast.Assign):
-                    found = _purposes(node.targets)
-                    return found.pop() if len(found) == 1 else ""
+            for node, inner in reversed(list(pairwise(_nodes_around(frame)))):
+                if isinstance(node, ast.Dict) and inner in node.values:
+                    names = list(_names(filter(None, [node.keys[node.values.index(inner)]])))
+                elif isinstance(node, ast.Assign):
+                    names = list(_names(node.targets))
+                else:
+                    continue
+                # An `eval_loader` may well be for scoring the training set.
+                found = {_purpose_of_name(name.replace("eval", "")) for name in names} - {""}
+                return found.pop() if len(found) == 1 else ""
             if frame.f_code.co_name == "<module>":
                 break
     return ""
@@ -168,3 +181,12 @@ def is_stepped_in_source() -> bool:
         for root in path[:1]
         for node in ast.walk(root)
     )
+
+
+def is_filled_in_source(made: Place, name: str) -> bool:
+    """Whether the file that made a layer also sets its weight, as for word vectors or a filter."""
+    assigned = linecache.getline(*made).partition("=")[0]
+    names = {name.rpartition(".")[2], *re.findall(r"\w+", assigned)[-1:]} - {""}
+    setting = r"\.weight(\.data)?(\.copy_|\[.*\] *=| *=[^=])"
+    source = "".join(linecache.getlines(made.file))
+    return any(re.search(rf"\b{re.escape(one)}{setting}", source) for one in names)

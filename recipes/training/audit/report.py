@@ -5,6 +5,8 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .places import Place
+
 
 def _wrapped(mark: str, text: str) -> str:
     text = "".join(c if c.isprintable() else " " for c in text)  # names must not steer a terminal
@@ -35,7 +37,8 @@ class Finding:
         lines = [self.id]
         if self.file and self.line:
             code = linecache.getline(self.file, self.line).strip()[:300]
-            lines += [_wrapped("  Line:  ", f"{self.file}:{self.line}")]
+            file = "" if Place(self.file, self.line).is_in_a_cell else f"{self.file}:"
+            lines += [_wrapped("  Line:  ", f"{file}{self.line}")]
             lines += [_wrapped(" " * 11, code)] * bool(code)
         fields = {"  Seen:  ": self.cause, "  Fix:   ": self.fix, "  Page:  ": self.topic}
         return "\n".join([*lines, *(_wrapped(*pair) for pair in fields.items())])

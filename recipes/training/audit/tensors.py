@@ -56,6 +56,25 @@ def sample_of(tensor: Tensor, size: int = 1024) -> NDArray[np.float64]:
     return as_array(picked).real.astype(np.float64)
 
 
+def mark_of(tensor: Tensor | None) -> int | None:
+    """Changes when the values do."""
+    values = values_of(tensor)
+    return None if values is None else hash(sample_of(values).tobytes())
+
+
+def leaves_of(roots: list[Tensor]) -> Iterator[Tensor]:
+    """The tensors that a backward pass from `roots` would give gradients, nearest first."""
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        if node.name().endswith("AccumulateGrad"):
+            yield node.variable
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen and len(nodes) < 100_000:
+                seen.add(child)
+                nodes.append(child)
+
+
 def norms_of(tensors: list[Tensor]) -> list[float]:
     """With one wait for each device. What is not finite is NaN, which equals nothing."""
     norms = [
@@ -82,7 +101,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while True:
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             module = module.module
-        elif (inner := module._modules.get("_orig_mod")) is not None:
-            module = inner
+        elif "_orig_mod" in module._modules:
+            module = module.get_submodule("_orig_mod")
         else:
             return module

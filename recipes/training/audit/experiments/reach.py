@@ -199,7 +199,11 @@ class Reach:
             # An autoencoder is meant to read the whole sequence before it writes it.
             parts = (n for n, one in self.twin.named_children() if not isinstance(one, nn.Linear))
             names = " ".join(parts)
-            is_mistake = not ("enc" in names and "dec" in names and len(self.call.inputs) == 1)
+            is_mistake = not (
+                "enc" in names
+                and "dec" in names
+                and sum(one.ndim > 1 for one in self.call.inputs) == 1
+            )
             yield self._leak("future", *answer, is_mistake) if answer[0] else None
 
     def _own_target(self, task: NextToken) -> Iterator[Leak | None]:

@@ -11,10 +11,12 @@ import sys
 import threading
 import traceback
 import warnings
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import partial
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,8 @@ from ..tensors import weights_of
 LARGEST = 2**30
 """Bytes of weights."""
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_MISSING = object()
+_MISSING, _DEPTH = object(), 3
+_UNCHANGING = (type, ModuleType, FunctionType, partial, Enum, logging.Logger)
 
 
 class Refused(BaseException):
@@ -69,7 +72,7 @@ class _Undo:
         if code.co_argcount:
             self._save(type(frame.f_locals.get(code.co_varnames[0])))
 
-    def _save(self, value: Any, depth: int = 2) -> None:
+    def _save(self, value: Any, depth: int = _DEPTH) -> None:
         if id(value) in self.saved:
             return
         self.saved[id(value)], inner = value, []
@@ -95,8 +98,11 @@ class _Undo:
             members = {k: v for k, v in vars(value).items() if not k.startswith("__")}
             self.actions.append(partial(_reset, value, members))
             inner = list(members.values())
-        elif _is_users_class(type(value)) and hasattr(value, "__dict__"):
-            inner = [vars(value)]
+        elif hasattr(value, "__dict__") and not isinstance(value, _UNCHANGING):
+            if _is_users_class(type(value)) or isinstance(value, SimpleNamespace | Namespace):
+                inner = [vars(value)]
+            elif depth == _DEPTH:
+                raise Refused(f"its forward uses a {type(value).__name__} from outside the model")
         for item in inner if depth else []:
             self._save(item, depth - 1)
 
@@ -185,10 +191,11 @@ def _generators_kept() -> Iterator[None]:
 @contextlib.contextmanager
 def copy_of(module: nn.Module) -> Iterator[nn.Module]:
     """A copy of `module` in eval mode. Raises Refused where trying it would not be safe."""
-    if sys.getprofile() is not None:
+    if sys.getprofile() is not None or torch.autograd._profiler_enabled():
         raise Refused("a profiler is running")
     others = [f for ident, f in sys._current_frames().items() if ident != threading.get_ident()]
-    if any(is_users(f.f_code.co_filename) for top in others for f, _ in traceback.walk_stack(top)):
+    files = {f.f_code.co_filename for top in others for f, _ in traceback.walk_stack(top)}
+    if any(map(is_users, files - {"<string>"})):
         raise Refused("the program has another thread, which could see it")
     if any(one.device.type not in ("cpu", "cuda") for _, one in weights_of(module)):
         raise Refused("only the generators of the CPU and of CUDA can be put back")

@@ -16,7 +16,8 @@ _MIXERS = {
     "softmax": "attention",
     **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], "a recurrent layer"),
     **dict.fromkeys(["conv1d", "conv2d"], "a convolution"),
-    **dict.fromkeys(["mean", "sum", "max", "amax", "avg_pool1d", "max_pool1d"], "pooling"),
+    **dict.fromkeys(["mean", "sum", "avg_pool1d"], "pooling"),
+    **dict.fromkeys(["max", "amax", "max_pool1d"], "a maximum"),
     **dict.fromkeys(["group_norm", "instance_norm"], "a normalisation"),
 }
 

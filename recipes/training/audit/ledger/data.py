@@ -69,6 +69,7 @@ class Epoch:
     optimizer: object = None
     is_over: bool = False
     labels: LabelRuns = field(default_factory=LabelRuns)
+    last_labels: list[int] = field(default_factory=list)
     streams: list[tuple[int, str, int]] = field(default_factory=list)
     """A worker's number, a generator that its first batch drew from, and its state afterwards."""
 
@@ -95,5 +96,9 @@ class Loader:
     has_labels: bool = False
     """A batch is one input and one label for each sample."""
     labels_are_targets: bool = False
+    has_other_targets: bool = False
+    """A loss got more than its labels, as when old samples are replayed."""
+    fields: int = 0
+    """How many tensors a batch has."""
     first_labels: list[tuple[int, ...]] = field(default_factory=list)
     shares_dataset_with: list["Loader"] = field(default_factory=list)

@@ -75,6 +75,13 @@ class Leak(NamedTuple):
     module: str | None = None
 
 
+class Remade(NamedTuple):
+    """A layer with weights was made during a call of the model, and used."""
+
+    place: Place | None
+    kind: str
+
+
 class StuckAverage(NamedTuple):
     place: Place | None
     dtype: str

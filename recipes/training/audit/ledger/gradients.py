@@ -107,7 +107,8 @@ class Gradients:
     def clip(self, change: Change, weights: list[Weight], norms: Norms) -> None:
         holding = [self._held[weight] for weight in weights if weight in self._held]
         change.norm = sum(held.norm**2 for held in holding) ** 0.5
-        change.scale = max((held.scale for held in holding), default=1.0)
+        scales = (self._held[w].scale for w in weights if w.holders and w in self._held)
+        change.scale = max(scales, default=1.0)
         change.holders.update(holder for weight in weights for holder in weight.holders)
         change.is_lost = not holding
         for held in holding:

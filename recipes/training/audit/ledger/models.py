@@ -17,6 +17,7 @@ class Layer:
     is_fresh: bool = False
     """It was built in this run, and has been neither loaded nor trained."""
     optimizers_before: int = 0
+    is_made_in_a_call: bool = False
     name: str = ""
     model: "Model | None" = None
     is_hidden: bool = False
@@ -74,6 +75,11 @@ class Schedule:
     made: Place | None
     settings: dict[str, int]
     """Those that count calls of `step`, such as `T_max`."""
+    length: int = 0
+    """The calls of `step` that it was made for, where it says so."""
+    first_rate: float = 0.0
+    counts_epochs: bool = False
+    """The argument of its lambda is named so."""
     step_is_written: bool = False
     stepped_at: Place | None = None
     turns: int = 0
@@ -159,6 +165,8 @@ class Site:
     dropouts: list[Any] = field(default_factory=list)
     overlap: Overlap | None = None
     spread: Spread = field(default_factory=Spread)
+    core: Spread = field(default_factory=Spread)
+    """The spread of the smaller half of each batch, which outliers do not move."""
 
     @property
     def evaluates(self) -> bool:

@@ -28,7 +28,7 @@ from .identity import ByIdentity
 from .scene import Scene
 
 _AUGMENTING = ("Random", "RandAugment", "ColorJitter", "AutoAugment", "TrivialAugment", "AugMix")
-_MOST_PARTS = 500
+_MOST_PARTS, _WHOLE = 500, 8192
 
 
 def _parts(dataset: Any) -> dict[str, Any]:
@@ -87,11 +87,12 @@ def _stores(dataset: Any) -> dict[str, Any]:
 
 
 def _arrays(entry: Any) -> Iterator[bytes]:
+    """Sorted, since shuffling the points of a cloud in place does no harm."""
     if isinstance(entry, np.ndarray) and entry.size > 1 and entry.dtype.kind in "fiu":
-        yield entry.flat[:: entry.size // 1024 | 1].tobytes()
+        yield np.sort(entry.flat[:: entry.size // _WHOLE | 1]).tobytes()
     elif isinstance(entry, Tensor):
         if entry.numel() > 1 and (values := values_of(entry)) is not None:
-            yield sample_of(values).tobytes()
+            yield np.sort(sample_of(values, _WHOLE)).tobytes()
     elif isinstance(entry, list | tuple | Mapping):
         for item in list(entry.values() if isinstance(entry, Mapping) else entry)[:8]:
             yield from _arrays(item)
@@ -171,6 +172,10 @@ class Fetches:
 
     def _report_draws(self, parts: dict[str, Any], before: dict[str, int]) -> None:
         kinds = {type(part) for part in parts.values()}
+        codes = [part.__code__ for part in parts.values() if isinstance(part, FunctionType)]
+        own = (code for code in codes if is_users(code.co_filename))
+        if any({"seed", "manual_seed"}.intersection(code.co_names) for code in own):
+            before = _generators(parts)  # it seeds each sample, so what it draws is not random
         seen = {
             "drawn": {
                 n: state for n, state in _generators(parts).items() if before.get(n) != state

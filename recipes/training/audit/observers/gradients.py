@@ -11,28 +11,18 @@ from torch.nn.utils import clip_grad
 from ..ledger import Optimizer, Weight
 from ..ledger.gradients import Change, Norms
 from ..places import caller_file, here
-from ..tensors import is_running_for_real, norms_of, sample_of, tensors_in, values_of
+from ..purpose import is_filled_in_source
+from ..tensors import is_running_for_real, leaves_of, mark_of, norms_of, tensors_in, values_of
 from ..watch import Observation
 from .scene import Operation, Scene
 
 _TORCH = str(Path(torch.__file__).parent)
-_MOST_NODES = 100_000
-
-
-def _leaves(roots: list[Tensor]) -> list[Tensor]:
-    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen and len(nodes) < _MOST_NODES:
-                seen.add(child)
-                nodes.append(child)
-    return [node.variable for node in nodes if node.name().endswith("AccumulateGrad")]
 
 
 def _mark(tensor: Tensor) -> object:
+    """The norm also shows a change to a few rows, which a sample could miss."""
     values = values_of(tensor)
-    return None if values is None else (norms_of([values])[0], hash(sample_of(values).tobytes()))
+    return None if values is None else (norms_of([values])[0], mark_of(values))
 
 
 class Gradients:
@@ -74,6 +64,9 @@ class Gradients:
     def _backward(self, tensors: Any, *args: Any, **kwargs: Any) -> Observation:
         scene = self.scene
         scene.tell("boundary")
+        if not scene.window.phases:  # there has been neither a model nor an optimiser
+            scene.window.open()
+            scene.refresh()
         if not self._follows():
             yield
             scene.ledger.passes += 1
@@ -81,11 +74,13 @@ class Gradients:
             return
         roots = list(tensors_in(tensors))
         change = Change(here(), scene.ledger.steps, self.scale)
-        for leaf in _leaves(roots):
+        for leaf in leaves_of(roots):
             if isinstance(leaf, nn.Parameter):
                 scene.weight(leaf)
-            elif not scene.weights.get(leaf):
+            elif not ((known := scene.weights.get(leaf)) and known.holders):
                 change.is_used = True  # its aim may be an input's gradient, as in an attack
+                if not scene.optimizers_made:  # or it is a weight that is updated by hand
+                    scene.weight(leaf).name = f"a tensor of shape {(*leaf.shape,)}"
         self.book.compare(self._norms())
         scene.tell("backward", roots)
         scene.terms, self.scale = change.terms, 1.0
@@ -94,9 +89,12 @@ class Gradients:
         tensor_of = {record: tensor for tensor, record in self._live_weights()}
         for weight in self.book.backward(change, self._norms()):
             weight.passes += 1
-            if not weight.holders and weight.mark is None:
+            is_parameter = isinstance(tensor_of[weight], nn.Parameter)
+            if is_parameter and not weight.holders and weight.mark is None:
                 weight.mark, weight.marked_at = _mark(tensor_of[weight]), scene.ledger.steps
                 scene.ledger.strays[weight] = None
+                if (layer := weight.layer) and layer.is_fresh and layer.made:
+                    layer.is_fresh = not is_filled_in_source(layer.made, layer.name)
         scene.ledger.passes += 1
         scene.window.count_pass()
         scene.tell("passed")

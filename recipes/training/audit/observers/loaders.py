@@ -186,10 +186,12 @@ class Loaders:
     def _read_batch(self, epoch: Epoch, batch: Any, iterator: Any) -> None:
         loader, follows = epoch.loader, epoch is epoch.loader.epochs[0] and not epoch.labels.ended
         labels = _labels(batch) if follows or epoch.batches == 1 else None
+        epoch.last_labels = labels or []
         if epoch.batches == 1:
             self.scene.has_news = True
+            loader.fields = len(list(tensors_in(batch)))
             is_default = getattr(iterator._collate_fn, "__name__", "") == "default_collate"
-            loader.has_labels = bool(labels) and is_default and len(list(tensors_in(batch))) == 2
+            loader.has_labels = bool(labels) and is_default and loader.fields == 2
             loader.first_labels.append(tuple(labels or ()))
             if (rows := rows_of(list(tensors_in(batch)))).size and np.isfinite(rows).all():
                 loader.spread.add(rows, ())

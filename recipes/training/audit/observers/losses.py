@@ -17,6 +17,8 @@ VIEWS = frozenset(
     contiguous clone to type_as float double cuda cpu""".split()  # noqa: SIM905
 )
 ELEMENTWISE_LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"}
+CLASSIFYING = ("cross_entropy", "nll_loss")
+BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 _APPLY_THEIR_OWN = {
     **dict.fromkeys(["cross_entropy", "log_softmax", "logsumexp"], "softmax"),
     **dict.fromkeys(["binary_cross_entropy_with_logits", "logsigmoid"], "sigmoid"),
@@ -51,7 +53,8 @@ def _crosses(one: Sequence[int], other: Sequence[int]) -> bool:
 
 
 def _sums_to_one(values: Tensor, axis: int, *, is_log: bool) -> bool:
-    tolerance = 1e-3 + 8 * torch.finfo(values.dtype).eps
+    """Log-probabilities may have been through half precision, or have had an epsilon added."""
+    tolerance = 0.05 if is_log else 1e-3 + 8 * torch.finfo(values.dtype).eps
     values = values.float().exp() if is_log else values.float()
     return bool(values.min() >= 0 and (values.sum(axis) - 1).abs().max() < tolerance)
 
@@ -91,6 +94,8 @@ class Losses:
             is_guard = op.name == "clamp" or (isinstance(added, float) and added < 1e-4)
             if op.name in VIEWS or is_guard:
                 self.normalised.set(result, known)
+            elif op.name == "dropout":
+                self.normalised.set(result, known._replace(is_whole=False))
             elif op.name == "getitem":
                 is_whole = known.is_whole and result.shape[-1:] == first.shape[-1:]
                 self.normalised.set(result, known._replace(is_whole=is_whole))
@@ -113,16 +118,21 @@ class Losses:
                     self._if_it_trains(op, Squashed(here(), "softmax", op.name, here(), shape))
         if op.name == "mul" and not known and len(op.inputs) == 2:
             first, known = op.inputs[1], self.normalised.get(op.inputs[1])
-        if known and known.is_log and known.is_whole and first.ndim > 1:
+        if known and known.operator != "sigmoid" and known.is_whole and first.ndim > 1:
             axis, values = self._class_axis(op, first), values_of(first)
-            if axis is None or values is None or _sums_to_one(values, axis, is_log=True):
+            is_same = first.shape == known.shape and len(set(known.shape)) == first.ndim
+            if axis is None or values is None or (is_same and axis == known.axis):
+                return
+            if not known.is_log and op.name not in ("gather", "getitem"):
+                return
+            if _sums_to_one(values if known.is_log else values.log(), axis, is_log=True):
                 return
             fact = WrongAxis(known.place, known.operator, known.axis, known.shape, op.name, here())
             self._if_it_trains(op, fact)
 
     def _class_axis(self, op: Operation, scores: Tensor) -> int | None:
         """The axis along which `op` picks one class for each sample."""
-        if op.name in ("nll_loss", "cross_entropy"):
+        if op.name in CLASSIFYING:
             return 1
         if scores.ndim != 2 or scores.shape[0] == scores.shape[1]:  # a contrastive table is square
             return None
@@ -141,9 +151,8 @@ class Losses:
     def _check_broadcast(self, op: Operation) -> None:
         if op.name in ELEMENTWISE_LOSSES or op.name in ("sub", "mul"):
             self._start_table(op)
-        tables = [
-            self.tables.get(one) for one in op.inputs if one.numel() > 1 and one.requires_grad
-        ]
+        wide = [one for one in op.inputs if one.numel() > 1 and one.requires_grad]
+        tables = [self.tables.get(one) for one in wide if one.numel() >= op.result.numel()]
         if not self.tables or not tables or None in tables or not (table := tables[0]):
             return
         others = [one for one in op.inputs if one.numel() > 1 and not one.requires_grad]

@@ -3,18 +3,11 @@
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
-
 from ..ledger import Optimizer, Weight
 from ..places import Place, here
-from ..tensors import is_running_for_real, sample_of, values_of
+from ..tensors import is_running_for_real, mark_of
 from .optimizers import end_step
 from .scene import Scene
-
-
-def _mark(tensor: Tensor) -> int | None:
-    values = values_of(tensor)
-    return None if values is None else hash(sample_of(values).tobytes())
 
 
 class ManualSteps:
@@ -34,14 +27,14 @@ class ManualSteps:
             few = None if scene.window.is_open else self.record.weights[-2:]
             for tensor, weight in scene.weights.items():
                 if weight.passes if few is None else weight in few:
-                    self.marks[weight] = _mark(tensor)
+                    self.marks[weight] = mark_of(tensor)
 
     def _look(self) -> None:
         self.looks += 1
         if not self.marks or self.looks > 3:  # a clip or two may come before the update
             return
         scene, record, marks = self.scene, self.record, self.marks
-        moved = {w: t for t, w in scene.weights.items() if w in marks and _mark(t) != marks[w]}
+        moved = {w: t for t, w in scene.weights.items() if w in marks and mark_of(t) != marks[w]}
         if not moved or scene.optimizers_made:
             return
         self.marks = {}

@@ -13,10 +13,10 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..ledger import MOST, Layer, Model, Site
-from ..ledger.facts import Dropout
+from ..ledger.facts import Dropout, Remade
 from ..ledger.models import Switch
-from ..places import Place, call_path, frames, here, maker_of
-from ..purpose import call_text, purpose_of_arguments
+from ..places import Place, call_path, frames, here, is_users, maker_of
+from ..purpose import call_text, is_filled_in_source, purpose_of_arguments
 from ..tensors import is_running_for_real, tensors_in, unwrapped, weights_of
 from ..watch import Observation
 from .scene import Call, Operation, Scene
@@ -71,6 +71,7 @@ class Modules:
     def _make(self, module: nn.Module, *args: Any, **kwargs: Any) -> Observation:
         is_fresh = not any("pretrained" in frame.f_code.co_name for frame in frames())
         layer = Layer(type(module).__name__, maker_of(module), is_fresh, self.scene.optimizers_made)
+        layer.is_made_in_a_call = bool(self.scene.calling)
         self.scene.layers.set(module, layer)
         yield
 
@@ -153,6 +154,8 @@ class Modules:
         is_kept = model in scene.ledger.models
         purpose = (loader and loader.purpose) or (purpose_of_arguments() if is_kept else "")
         site = Site(here(), purpose, loader, graded, module.training, scene.ledger.steps)
+        if any(f.f_code.co_name == "forward" and is_users(f.f_code.co_filename) for f in frames()):
+            scene.ledger.seen.add("forward called directly")
         switch = model.layer.switch
         site.follows_train = bool(
             switch and switch.training and switch.step == scene.ledger.steps and model.steps
@@ -171,7 +174,7 @@ class Modules:
                 scene.weight(tensor).behind_checkpoint = self.graphless_checkpoint
         if scene.calling:
             scene.calling.append(module)
-            self._enter_layer(module)
+            self._enter_layer(module, args)
         else:
             self._enter_model(module, args, kwargs)
         if isinstance(module, _FAST_PATHS) and not module.training and not scene.is_shielded:
@@ -196,28 +199,36 @@ class Modules:
             scene.tell("call", Call(module, wrapper, model, site, args, kwargs, inputs))
             if model.is_compiled and scene.is_curious:
                 for inner in module.modules():
-                    self._note_mode(inner, site)
+                    self._note_mode(inner, site, all(one.trainable for one in model.weights))
         self.is_close = scene.window.is_open or scene.is_curious
         scene.refresh()
 
-    def _note_mode(self, module: nn.Module, site: Site) -> None:
+    def _note_mode(self, module: nn.Module, site: Site, follows_training: bool) -> None:
+        """A layer in a frozen part of the model is rightly in eval mode."""
         if kind := _kind_that_has_a_mode(module):
+            is_trained = follows_training or any(w.requires_grad for _, w in weights_of(module))
             layer = self.scene.layer(module)
-            if layer.model and not layer.is_hidden:
+            if layer.model and not layer.is_hidden and (module.training or is_trained):
                 (site.awake if module.training else site.asleep)[layer.label] = kind
 
-    def _enter_layer(self, module: nn.Module) -> None:
+    def _enter_layer(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         scene = self.scene
         if not scene.site or not (model := scene.models.get(unwrapped(scene.calling[0]))):
             return
-        if scene.layer(module).model is None and unwrapped(module) is module:
+        layer = scene.layer(module)
+        if layer.is_made_in_a_call and layer.is_fresh and layer.made and not layer.model:
+            layer.is_made_in_a_call = False
+            is_trainable = any(one.requires_grad for _, one in weights_of(module))
+            if is_trainable and torch.is_grad_enabled() and not is_filled_in_source(layer.made, ""):
+                scene.ledger.enter(Remade(layer.made, layer.kind))
+        if layer.model is None and unwrapped(module) is module:
             for name, value in vars(scene.calling[-2]).items():
                 members = value.values() if isinstance(value, dict) else value
                 is_plain = isinstance(value, list | tuple | dict) and name != "_modules"
                 if is_plain and any(member is module for member in members):
                     owner = scene.layer(scene.calling[-2]).name
                     self._adopt(model, module, f"{owner}.{name}".lstrip("."), hidden=True)
-        self._note_mode(module, scene.site)
+        self._note_mode(module, scene.site, any(one.requires_grad for one in tensors_in(args)))
 
     def _leave(self, output: Any) -> None:
         scene = self.scene
@@ -247,7 +258,8 @@ class Modules:
         module, layer = scene.calling[-1], scene.layer(scene.calling[-1])
         name = layer.label
         if is_on == module.training and layer.model and not layer.is_hidden:
-            (site.awake if is_on else site.asleep).setdefault(name, "dropout")
+            if is_on or op.inputs[0].requires_grad:
+                (site.awake if is_on else site.asleep).setdefault(name, "dropout")
         elif is_on and not site.in_train_mode and site.calls <= _CLOSE_CALLS:
             place = scene.place_of_operator()
             if all(known.place != place for known in site.dropouts):

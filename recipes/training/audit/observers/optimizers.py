@@ -62,6 +62,7 @@ class Optimizers:
                 weight.trainable = tensor.requires_grad
                 if record not in weight.holders and len(weight.holders) < _MOST_HOLDERS:
                     weight.holders.append(record)
+                    weight.moved |= weight in self.scene.ledger.strays  # its turn has come
 
     def _read_all_groups(self) -> None:
         for optimizer, record in self.scene.optimizers.items():
@@ -72,14 +73,19 @@ class Optimizers:
         record = self.scene.optimizer(optimizer, maker_of(optimizer))
         self._read_groups(optimizer, record)
         if record.is_watched:
+            alive = [one for _, one in self.scene.optimizers.items()]
+            for _, weight in self.scene.weights.items():
+                weight.holders = [one for one in weight.holders if one in alive]
             self.scene.window.open()
 
     def _load(self, optimizer: torch.optim.Optimizer, state_dict: Any) -> Observation:
+        had_state, own_rate = bool(optimizer.state), optimizer.param_groups[0].get("lr")
         yield
         group, record = state_dict["param_groups"][0], self.scene.optimizer(optimizer)
-        if "initial_lr" in group and not record.steps:
+        # accelerate gives an optimiser its own state back, to move it to the device.
+        if "initial_lr" in group and not record.steps and not had_state:
             rate, initial = float(group["lr"]), float(group["initial_lr"])
-            if state_dict["state"] or rate != initial:
+            if state_dict["state"] or rate != own_rate:
                 self.scene.ledger.enter(Resumed(here(), record, rate, initial))
 
     def _before(self, optimizer: torch.optim.Optimizer) -> None:

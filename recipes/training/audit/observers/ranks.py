@@ -71,7 +71,7 @@ class Ranks:
 
     def _call(self, call: Call) -> None:
         if self.wrapped and call.site.with_gradients:
-            ddp = call.wrapper._modules.get("_orig_mod", call.wrapper)
+            ddp = getattr(call.wrapper, "_orig_mod", call.wrapper)
             if isinstance(ddp, DistributedDataParallel) and ddp.require_backward_grad_sync:
                 self.is_synchronised |= not ddp._comm_hooks
             elif self.wrapped.intersection(call.model.weights):

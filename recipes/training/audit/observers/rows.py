@@ -35,6 +35,21 @@ def hashes_of(rows: NDArray[Any]) -> list[int]:
     return [hash(data[start : start + width].rstrip(b"\0")) for start in range(0, len(data), width)]
 
 
+def joint_hashes(first: list[int], inputs: list[Tensor]) -> list[int]:
+    """A sample may be a pair, such as a drug and a protein, whose `first` part others share."""
+    main, parts = main_input(inputs), [first]
+    for tensor in inputs[:8]:
+        if (
+            main is not None
+            and tensor is not main
+            and not tensor.is_nested
+            and tensor.shape[:1] == main.shape[:1]
+        ):
+            rows = rows_of([tensor if tensor.ndim > 1 else tensor.detach()[:, None]])
+            parts += [hashes_of(rows)] if rows.size else []
+    return first if len(parts) == 1 else list(map(hash, zip(*parts, strict=True)))
+
+
 class SampleSet:
     """The hashes of up to 131,072 samples, in a fixed megabyte."""
 

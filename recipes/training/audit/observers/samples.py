@@ -15,13 +15,14 @@ from ..experiments import Experiments
 from ..ledger import Model, Optimizer, Site
 from ..ledger.facts import Asleep
 from ..ledger.models import Overlap
-from ..tensors import weights_of
+from ..tensors import mark_of, weights_of
 from .identity import ByIdentity
-from .losses import ELEMENTWISE_LOSSES, VIEWS
-from .rows import MOST_ROWS, SampleSet, hashes_of, main_input, rows_of
+from .losses import BINARY, CLASSIFYING, ELEMENTWISE_LOSSES, VIEWS
+from .rows import MOST_ROWS, SampleSet, hashes_of, joint_hashes, main_input, rows_of
 from .scene import Call, Operation, Scene
 
-_SCORING = ELEMENTWISE_LOSSES | {"eq", "ne", "sub", "cross_entropy", "nll_loss", "kl_div"}
+_LOSSES = ELEMENTWISE_LOSSES | {*CLASSIFYING, *BINARY, "kl_div", "ctc_loss"}
+_SCORING = _LOSSES | {"eq", "ne", "sub"}
 _CALLS_MEASURED = 50
 
 
@@ -30,8 +31,6 @@ class _Round:
     """The calls from one site since the last step."""
 
     model: Model
-    is_comparable: bool
-    """Nothing but steps has changed the weights since the training began."""
     batches: list[list[int]] = field(default_factory=list)
     rows: int = 0
     is_unique: bool = False
@@ -44,7 +43,8 @@ class _Round:
 class _Training:
     samples: SampleSet = field(default_factory=SampleSet)
     rows: int = 0
-    version: int | None = None
+    mark: int | None = None
+    """Of a weight, at an evaluation since the last step."""
     parts: dict[object, tuple[object, frozenset[int]]] = field(default_factory=dict)
 
 
@@ -65,7 +65,6 @@ class Samples:
         self.pending: dict[Site, _Round] = {}
         self.passed: list[tuple[Site, _Round]] = []
         self.trainings: dict[Model, _Training] = {}
-        self.first_weights: ByIdentity[Model] = ByIdentity()
         self.outputs: ByIdentity[Site] = ByIdentity()
         self.picked: ByIdentity[bool] = ByIdentity()
         """Batches that were picked from a larger tensor by their indices on axis 0."""
@@ -83,14 +82,19 @@ class Samples:
     def _round(self, call: Call) -> _Round:
         if call.site not in self.pending:
             call.site.rounds += 1
-            training = self._training(call.model)
-            weight = next((one for _, one in weights_of(call.module) if one.requires_grad), None)
-            if weight is not None and not weight.is_inference():
-                self.first_weights.set(weight, call.model)
-                if training.version not in (None, weight._version):  # reloaded or reset
-                    self.trainings[call.model] = _Training()
-            self.pending[call.site] = _Round(call.model, is_comparable=weight is not None)
+            if not call.site.steps or self._training(call.model).mark is not None:
+                self._notice_reset(call)
+            self.pending[call.site] = _Round(call.model)
         return self.pending[call.site]
+
+    def _notice_reset(self, call: Call) -> None:
+        """A model that is reloaded or reset, as for another fold, has forgotten its samples."""
+        weight = next((one for _, one in weights_of(call.module) if one.requires_grad), None)
+        training, mark = self._training(call.model), mark_of(weight)
+        if training.mark not in (None, mark):
+            self._close_rounds()
+            training = self.trainings[call.model] = _Training()
+        training.mark = mark
 
     def _call(self, call: Call) -> None:
         scene, site = self.scene, call.site
@@ -119,7 +123,8 @@ class Samples:
     def _read(self, call: Call, round_: _Round, shape: tuple[int, ...]) -> None:
         if not (rows := rows_of(call.inputs)).size:
             return
-        round_.batches.append(hashes_of(rows))
+        inputs = [one for one in call.inputs if one is not call.kwargs.get("labels")]
+        round_.batches.append(joint_hashes(hashes_of(rows), inputs))
         round_.width = rows.shape[1]
         if not call.site.backpropagated and len(round_.batches) <= 2:
             round_.is_unique |= _are_unique(rows, shape)
@@ -129,6 +134,8 @@ class Samples:
             and np.isfinite(rows).all()
         ):
             call.site.spread.add(rows, shape)
+            sizes = np.abs(rows).sum(1, dtype=np.float64)
+            call.site.core.add(rows[sizes <= np.median(sizes)], shape)
 
     def _return(self, site: Site, outputs: list[Tensor]) -> None:
         for tensor in [] if site.backpropagated else outputs:
@@ -145,9 +152,11 @@ class Samples:
                 was_picked = False
             if (is_pick and op.inputs[0].ndim == result.ndim) or was_picked:
                 self.picked.set(result, True)
+        if op.name in _LOSSES and self.scene.calling and self.scene.site:
+            self.scene.site.is_scored = True
         for site in filter(None, map(self.outputs.get, op.inputs if self.outputs else [])):
             site.is_used = True
-            if op.name in _SCORING or op.name.startswith("binary_cross_entropy"):
+            if op.name in _SCORING:
                 site.is_scored |= any(
                     one.ndim > 0 and not self.outputs.get(one) for one in op.inputs
                 )
@@ -180,18 +189,17 @@ class Samples:
                 self.trainings[model] = _Training()
             self._learn(model, rounds)
         self.passed[:] = [pair for pair in self.passed if pair[1].model not in record.models]
-        for weight, model in self.first_weights.items():
-            if model in record.models:
-                self._training(model).version = weight._version
+        for model in record.models:
+            self._training(model).mark = None
 
     def _learn(self, model: Model, rounds: list[tuple[Site, _Round]]) -> None:
         training, sites = self._training(model), dict(rounds)
         model.steps += 1
         for site, round_ in rounds:
             training.rows += round_.rows * (not site.takes_features)
-            for hashes in round_.batches:
+            for hashes in round_.batches if site.purpose != "held out" else []:  # it is meant
                 training.samples.add(hashes)
-            if site.loader in self.scene.indices:
+            if site.loader in self.scene.indices and site.purpose != "held out":
                 training.parts[site.loader] = self.scene.indices[site.loader]
         model.repeats_of_data = training.rows / (training.samples.distinct or float("inf"))
         for site in sites:
@@ -220,7 +228,7 @@ class Samples:
 
     def _overlap(self, site: Site, round_: _Round, hashes: list[int]) -> Overlap | None:
         training = self._training(round_.model)
-        if not (round_.is_comparable and training.samples.added):
+        if not training.samples.added:
             return None
         trained = training.samples.tidy()
         known = set(np.intersect1d(trained, hashes).tolist())

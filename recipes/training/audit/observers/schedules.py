@@ -38,6 +38,13 @@ class Schedules:
         schedule = Schedule(
             type(scheduler).__name__, maker_of(scheduler) if is_new else None, settings
         )
+        schedule.first_rate = float(values.get("_last_lr", [0])[0])
+        for function in values.get("lr_lambdas", [])[:1]:
+            names = getattr(getattr(function, "__code__", None), "co_varnames", ())
+            schedule.counts_epochs = names[:1] in [("epoch",), ("ep",), ("e",)]
+            if total := getattr(function, "keywords", {}).get("num_training_steps"):  # transformers
+                schedule.length = total
+        schedule.length = schedule.length or settings.get("total_steps") or settings.get("T_max", 0)
         schedule.step_is_written = is_new and is_stepped_in_source()
         optimizer.schedules += [schedule] * (len(optimizer.schedules) < 16)
         return self.known.set(scheduler, (schedule, optimizer))

@@ -15,12 +15,10 @@ from ..ledger.data import LabelRuns
 from ..ledger.gradients import Term
 from ..places import Place, frames, here, is_users
 from ..tensors import as_array, values_of
-from .losses import ELEMENTWISE_LOSSES
+from .losses import BINARY, CLASSIFYING, ELEMENTWISE_LOSSES
 from .scene import Call, Operation, Scene
 
 Tokens = NDArray[np.int64]
-_CLASSIFYING = ("cross_entropy", "nll_loss")
-_BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 _END = re.compile(r"(?i)(eos|eot|end|stop)(_(token|tok))?(_(id|idx|index))?")
 
 
@@ -86,14 +84,15 @@ class Targets:
         del self.inputs[:-8]
 
     def _operator(self, op: Operation) -> None:
-        is_loss = op.name in _CLASSIFYING or op.name in _BINARY or op.name in ELEMENTWISE_LOSSES
+        self.scene.ledger.seen.update(["a stock loss"] * (op.name == "ctc_loss"))
+        is_loss = op.name in CLASSIFYING or op.name in BINARY or op.name in ELEMENTWISE_LOSSES
         if not (is_loss and len(op.inputs) > 1 and op.result.requires_grad):
             return
         if not self.scene.window.is_open or (values := values_of(op.inputs[1])) is None:
             return
         self.scene.ledger.seen.add("a stock loss")
         count, ignored = values.numel(), op.kwargs.get("ignore_index", -100)
-        if op.name in _CLASSIFYING and not values.is_floating_point():
+        if op.name in CLASSIFYING and not values.is_floating_point():
             targets = as_array(values).astype(np.int64)
             count = int((targets != ignored).sum())
             self._compare_with_inputs(targets, ignored)
@@ -118,9 +117,11 @@ class Targets:
     def _follow_labels(self, op: Operation, labels: NDArray[Any]) -> None:
         listed, feeding = labels.astype(np.int64).tolist(), self.scene.feeding
         if feeding:
-            if feeding.labels.batches and set(listed) <= feeding.labels.runs.keys():
+            if set(listed) <= set(feeding.last_labels) and len(listed) <= len(feeding.last_labels):
                 feeding.loader.labels_are_targets = True
-        elif op.name in _CLASSIFYING or len(set(listed)) > 1 or len(self.labels) < 2:
+            elif feeding.last_labels and not feeding.labels.ended:
+                feeding.loader.has_other_targets = True
+        elif op.name in CLASSIFYING or len(set(listed)) > 1 or len(self.labels) < 2:
             runs = self.labels.setdefault(here(), LabelRuns())
             if not runs.ended and len(listed) > 1 and (labels == listed).all():
                 self.scene.when_backpropagated(op.result, "targets", lambda _: runs.add(listed))

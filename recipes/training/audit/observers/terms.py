@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ledger.facts import ConstantTerm
 from ..places import Place, here
-from ..tensors import values_of
+from ..tensors import leaves_of, values_of
 from .identity import ByIdentity
 from .losses import VIEWS
 from .scene import Operation, Scene
@@ -49,9 +49,8 @@ class Terms:
         scene.on("passed", "terms", self.numbers.clear)
 
     def _is_learnt(self, tensor: Tensor) -> bool:
-        if not tensor.requires_grad or not tensor.is_leaf:
-            return tensor.requires_grad
-        return bool((weight := self.scene.weights.get(tensor)) and weight.holders)
+        leaves = [tensor] * tensor.requires_grad if tensor.is_leaf else leaves_of([tensor])
+        return any(weight.holders for weight in filter(None, map(self.scene.weights.get, leaves)))
 
     def _operator(self, op: Operation) -> None:
         if not op.inputs:
@@ -78,7 +77,11 @@ class Terms:
     def _follow_sum(self, op: Operation) -> None:
         graphs = [one for one in op.inputs if one.requires_grad]
         is_linear = op.name in _LINEAR and (op.name not in ("mul", "div") or len(graphs) == 1)
-        constants = [c for one in graphs for c in self.sums.get(one) or []] if is_linear else []
+        constants = [c for one in graphs for c in self.sums.get(one) or []]
+        if not is_linear:
+            for cut in filter(None, (one.cut for one in constants)):
+                cut.is_meant = True
+            constants = []
         if op.name in ("add", "sub", "stack") and op.result.ndim <= 1:
             constants += self._constants(op)
         else:

@@ -55,6 +55,7 @@ def class_sorted(ledger: Ledger) -> Iterator[Claim]:
     for loader in training_loaders(ledger):
         epoch, labels = loader.epochs[0], loader.epochs[0].labels
         is_target = loader.labels_are_targets or "a stock loss" not in ledger.seen
+        is_target &= not loader.has_other_targets
         is_chosen = loader.sampler not in ("SequentialSampler", "_InfiniteConstantSampler")
         if not labels.ended and is_target and (runs := _sorted(labels.runs, labels.batches)):
             is_plain = not is_chosen or epoch.first_indices == sorted(epoch.first_indices)

@@ -86,7 +86,8 @@ def idle_clip(ledger: Ledger) -> Iterator[Claim]:
         wasted = [one for one in clips if _is_wasted(one)]
         holders = wasted[0].holders or ledger.optimizers if wasted else []
         trained = [one for one in holders if one.fed >= 3]
-        if _steps_spanned(wasted) >= 3 and trained and not any(one.is_used for one in clips):
+        # A generator of parameters serves the first call, and is empty from then on.
+        if _steps_spanned(wasted) >= 3 and trained and not any(one.is_used for one in clips[1:]):
             found = "found no gradient to clip"
             if norm := max(one.norm for one in wasted):
                 found = f"found norms of up to {norm:.3g}, in gradients that were then cleared"

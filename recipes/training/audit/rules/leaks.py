@@ -26,6 +26,7 @@ def _claims(ledger: Ledger, question: str, experiment: str) -> Iterator[Claim]:
         through = f" It passes through {leak.through}." * bool(leak.through)
         cause = f"On a copy of {leak.model.name}, {experiment} by {leak.change:.2%}.{through}"
         depends_on_batch = question == "padding" and len(leak.model.widths) > 1
+        depends_on_batch &= leak.through in ("pooling", "a recurrent layer")
         yield Claim(leak.place, cause, leak.module, sure=leak.is_mistake or depends_on_batch)
 
 

@@ -22,7 +22,9 @@ def _without_tokens(ledger: Ledger) -> str | None:
 
 
 def _without_a_verdict_on_shifts(ledger: Ledger) -> str | None:
-    is_open = all(fact.offset == 0 for fact in ledger.facts(Targets)) and "future" not in ledger.seen
+    is_open = (
+        all(fact.offset == 0 for fact in ledger.facts(Targets)) and "future" not in ledger.seen
+    )
     why = "The targets equal the inputs, and no copy of the model showed whether that is meant."
     return _without_tokens(ledger) or (why if is_open else None)
 

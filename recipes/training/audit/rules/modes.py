@@ -95,7 +95,10 @@ def evaluated_awake(ledger: Ledger) -> Iterator[Claim]:
     lacks=unless_compiled(without_evaluation),
 )
 def deaf_dropout(ledger: Ledger) -> Iterator[Claim]:
-    """Dropout is active in a model in eval mode. MC dropout repeats its input, at some point."""
+    """Dropout is active in a model in eval mode.
+
+    MC dropout repeats its input. A `training=True` that is written out is a note.
+    """
     for model, site in ledger.sites():
         is_sampled = any(
             s.dropouts and (s.repeats or s.passes_in_a_row > 2) for s in model.sites.values()
@@ -106,5 +109,5 @@ def deaf_dropout(ledger: Ledger) -> Iterator[Claim]:
                 f"{model.name} was in eval mode{at(site.place)}, and this {dropout.operator} still "
                 f"dropped {dropout.probability:.0%} of the values.",
                 dropout.module,
-                sure=not dropout.is_explicit or (ledger.finished and _is_validation(ledger, site)),
+                sure=not dropout.is_explicit,
             )

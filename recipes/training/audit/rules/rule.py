@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ..ledger import Ledger, Optimizer
 from ..places import Place
 
+_COMPILED = "What happens inside compiled code is not seen. Run once with TORCHDYNAMO_DISABLE=1."
+
 
 class Claim(NamedTuple):
     place: Place | None
@@ -50,12 +52,12 @@ def rule(
 
 
 def without_steps(ledger: Ledger) -> str | None:
-    if any(optimizer.watched >= 4 for optimizer in ledger.optimizers):
+    is_blind = "compiled code" in ledger.seen and not ledger.passes
+    if any(optimizer.watched >= 4 for optimizer in ledger.optimizers) and not is_blind:
         return None
     if "other threads" in ledger.seen:
         return "The training ran in another thread than the one that began the audit."
-    inside = " outside compiled code" * ("compiled code" in ledger.seen)
-    return f"The run made fewer than four steps{inside}."
+    return _COMPILED if "compiled code" in ledger.seen else "The run made fewer than four steps."
 
 
 def without(thing: str, why: str, *, first: Lack = without_steps) -> Lack:
@@ -69,11 +71,12 @@ def without_passes(ledger: Ledger) -> str | None:
 
 
 def unless_compiled(first: Lack) -> Lack:
-    why = "What happens inside compiled code is not seen. Run once with TORCHDYNAMO_DISABLE=1."
-    return lambda ledger: why if "compiled code" in ledger.seen else first(ledger)
+    return lambda ledger: _COMPILED if "compiled code" in ledger.seen else first(ledger)
 
 
 def without_evaluation(ledger: Ledger) -> str | None:
+    if "forward called directly" in ledger.seen:
+        return "Write model(x) for model.forward(x), which torch's hooks do not see."
     if any(site.evaluates for _, site in ledger.sites()):
         return None
     return "No model was seen in an evaluation."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..ledger import Ledger, Model, Optimizer, Weight
-from ..ledger.facts import Drift, StuckAverage
+from ..ledger.facts import Drift, Remade, StuckAverage
 from .rule import Claim, at, listed, named, rule, sentence, unless_compiled, without, without_steps
 
 _SOURCES = "gradients modules checkpoints"
@@ -59,13 +59,16 @@ def replaced(ledger: Ledger) -> Iterator[Claim]:
 
 @rule(
     "layers-not-registered",
-    fix="Keep layers in an nn.ModuleList or nn.ModuleDict, so that parameters() finds them.",
+    fix="Make layers in __init__, and keep several of them in an nn.ModuleList or ModuleDict.",
     topic="module_and_parameter",
     sources=_SOURCES,
     lacks=unless_compiled(without_steps),
 )
 def unregistered(ledger: Ledger) -> Iterator[Claim]:
     """Untrained layers in a plain container never move. A trained one may be hidden on purpose."""
+    for fact in ledger.facts(Remade, 3):
+        cause = f"This {fact.kind} is made anew in each call, with random weights that never learn."
+        yield Claim(fact.place, cause)
     hidden = [one for one in _strays(ledger) if one.layer and one.layer.is_hidden]
     for name in dict.fromkeys(weight.label.partition(".")[0] for weight in hidden):
         weights = [weight for weight in hidden if weight.label.startswith(name)]
@@ -89,6 +92,13 @@ def _is_in_series(ledger: Ledger, model: Model) -> bool:
     return sites[0].takes_features or fed
 
 
+def _trains_its_head(model: Model | None, strays: list[Weight]) -> bool:
+    """Whether only the last layer is optimised, as for a linear probe or a reservoir."""
+    if model is None or strays[0].was_frozen:
+        return False
+    return {one.layer for one in model.weights if one.holders} == {model.weights[-1].layer}
+
+
 @rule(
     "weights-not-optimized",
     fix="Give these weights to the optimiser. If they should stay, call requires_grad_(False).",
@@ -99,7 +109,8 @@ def _is_in_series(ledger: Ledger, model: Model) -> bool:
 def left_out(ledger: Ledger) -> Iterator[Claim]:
     """Weights get gradients and stay at their random start, or stay after being unfrozen.
 
-    Loaded or trained weights may be a backbone, a teacher or a fixed loss network: that is a note.
+    Loaded or trained weights may be a backbone, a teacher or a fixed loss network, and
+    random ones may be the features of a probe. Those are notes.
     """
     groups: dict[tuple[Model | None, bool], list[Weight]] = {}
     for weight in _strays(ledger):
@@ -123,7 +134,7 @@ def left_out(ledger: Ledger) -> Iterator[Claim]:
                 f"{_never_moved(weights)}, since they are in none of the parameter groups of "
                 f"{named(optimizer)}.{unfrozen}",
                 weights[0].label,
-                sure=is_forgotten and is_own and is_late,
+                sure=is_forgotten and is_own and is_late and not _trains_its_head(model, weights),
             )
 
 
@@ -140,7 +151,7 @@ def starved(ledger: Ledger) -> Iterator[Claim]:
     is_alone = not any(one.fed > 1 for one in ledger.optimizers)
     strays = _strays(ledger)
     for optimizer in ledger.optimizers:
-        has_no_pass = not ledger.passes and optimizer.watched >= 4 and ledger.finished
+        has_no_pass = ledger.finished and not ledger.passes and not without_steps(ledger)
         if optimizer.fed > 1 or not (optimizer.idle >= 4 or has_no_pass):
             continue
         place, why = optimizer.stepped_at, "The backward passes did not reach its weights."
