@@ -5,13 +5,8 @@ There are hundreds of them, so it takes out work that each would repeat, and tha
 
 import atexit
 import gc
-import os
 import sys
 
-_SIGNATURES = os.path.join(  # noqa: PTH118
-    os.path.dirname(__file__),  # noqa: PTH120
-    "../../recipes/deploy/onnx_export/signatures.py",
-)
 _is_skipping = False
 
 
@@ -38,18 +33,9 @@ def _skip_during_imports(phase, info):
 class _OnImport:
     """Finds no module itself."""
 
-    signatures = None
-
     def find_spec(self, name, path=None, target=None):
         if name == "rfc3987_syntax":  # jsonschema's optional check of IRIs takes a second to load
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-        if name == "onnxscript.function_libs.torch_lib.ops" and not self.signatures:
-            # A plain torch.onnx.export is then spared what the recipe's exports are.
-            recipe = {"__name__": "signatures"}
-            with open(_SIGNATURES, "rb") as file:  # noqa: PTH123
-                exec(compile(file.read(), _SIGNATURES, "exec"), recipe)
-            self.signatures = recipe["known_signatures"]()
-            self.signatures.__enter__()
 
 
 gc.set_threshold(50_000)

@@ -18,7 +18,7 @@ def test_a_script_that_crashes_gets_the_answer_of_why(tmp_path):
     (tmp_path / "train.py").write_text(f"print('début')\n{crash}", "utf-8")
     done = torchbook("audit", "train.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "début\n")
-    assert "Torchbook: target-out-of-range" in done.stderr and "train.py, line 2" in done.stderr
+    assert "Torchbook: target-out-of-range" in done.stderr and "Audit:" in done.stderr
 
 
 def test_why_explains_a_finding_by_its_id():

@@ -121,12 +121,12 @@ def rank():
     train(torch.nn.Linear(8, 1), False)
 
 if __name__ == "__main__":
-    ranks = [torch.multiprocessing.get_context(how).Process(target=rank) for how in ("spawn", "fork")]
-    for process in ranks:
-        process.start()
+    for how in ("spawn", "fork"):
+        torch.multiprocessing.get_context(how).Process(target=rank).start()
     model = torch.nn.Linear(8, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for x in torch.utils.data.DataLoader(Noisy(), 4, num_workers=2, multiprocessing_context="spawn"):
+    options = {"num_workers": 2, "multiprocessing_context": "spawn"}
+    for x in torch.utils.data.DataLoader(Noisy(), 4, **options):
         optimizer.zero_grad()
         model(x).sum().backward()
         optimizer.step()

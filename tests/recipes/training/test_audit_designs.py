@@ -236,6 +236,16 @@ def layers_unfrozen_too_late():
         fit(model, loader, optimizer)
 
 
+@gives("weights-not-optimized")
+def a_decoder_left_out_while_the_loader_is_made_for_each_epoch():
+    encoder, decoder = nn.Linear(8, 4), nn.Linear(4, 8)
+    optimizer, kept = SGD(encoder.parameters(), 0.1), []
+    for _ in range(3):
+        kept.append(samples())
+        for x, _ in batches(kept[-1]):
+            update(optimizer, F.mse_loss(decoder(encoder(x)), x))
+
+
 @gives("layers-not-registered")
 def a_layer_made_in_forward():
     class Forgetful(nn.Linear):

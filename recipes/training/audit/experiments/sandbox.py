@@ -191,7 +191,7 @@ def _generators_kept() -> Iterator[None]:
 @contextlib.contextmanager
 def copy_of(module: nn.Module) -> Iterator[nn.Module]:
     """A copy of `module` in eval mode. Raises Refused where trying it would not be safe."""
-    if sys.getprofile() is not None or torch.autograd._profiler_enabled():
+    if sys.getprofile() is not None or torch._C._autograd._profiler_enabled():
         raise Refused("a profiler is running")
     others = [f for ident, f in sys._current_frames().items() if ident != threading.get_ident()]
     files = {f.f_code.co_filename for top in others for f, _ in traceback.walk_stack(top)}

@@ -9,6 +9,7 @@ from .gradients import Gradients
 from .loaders import Loaders
 from .losses import Losses
 from .manual_steps import ManualSteps
+from .modes import Modes
 from .modules import Modules
 from .operators import Operators
 from .optimizers import Optimizers
@@ -20,7 +21,7 @@ from .targets import Targets
 from .terms import Terms
 
 _SOURCES = (
-    *(Operators, Modules, Gradients, Optimizers, Schedules, Losses, Terms, Targets),
+    *(Operators, Modules, Modes, Gradients, Optimizers, Schedules, Losses, Terms, Targets),
     *(Averages, Loaders, Fetches, Samples, Checkpoints, Ranks, ManualSteps),
 )
 

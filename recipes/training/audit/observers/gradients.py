@@ -29,7 +29,6 @@ class Gradients:
     def __init__(self, scene: Scene) -> None:
         self.scene, self.book, watch = scene, scene.ledger.gradients, scene.watch
         self.scale = 1.0
-        self.passes_at_step = 0
         self.is_following = False
         watch.wrap(torch.autograd, "backward", "gradients", self._backward)
         watch.wrap(torch.optim.Optimizer, "zero_grad", "gradients", self._clear, group="clear")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,7 @@ class Loaders:
         self.scene, watch = scene, scene.watch
         self.records: ByIdentity[Loader] = ByIdentity()
         self.families: dict[object, Loader] = {}
+        self.unused: set[Loader] = set()
         self.datasets: ByIdentity[list[Loader]] = ByIdentity()
         self.epochs: ByIdentity[Epoch] = ByIdentity()
         self.streams: dict[Epoch, _Stream] = {}
@@ -86,7 +88,11 @@ class Loaders:
         dataset, sampler = loader.dataset, type(_sampler(loader)).__name__
         is_sized = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
         size = len(dataset) if is_sized else None  # type: ignore[arg-type]
-        family = call_path(), sampler, id(dataset), size, loader.batch_size
+        alike = call_path(), sampler, size, loader.batch_size
+        # One line may also make a training and a validation loader, before either is used.
+        family = next(
+            (alike, n) for n in count() if self.families.get((alike, n)) not in self.unused
+        )
         if family not in self.families:
             if len(self.families) >= MOST:
                 return None
@@ -94,6 +100,7 @@ class Loaders:
             purpose = named or (purpose_of_arguments() if is_new else "")
             made = Loader(maker_of(loader), purpose, bool(named), sampler, loader.num_workers, size)
             self.scene.ledger.loaders.append(self.families.setdefault(family, made))
+        self.unused.add(self.families[family])
         return self.records.set(loader, self.families[family])
 
     def _make(self, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Observation:
@@ -130,6 +137,7 @@ class Loaders:
         if not (record := self._record(loader, is_new=False)):
             return
         record.passes += 1
+        self.unused.discard(record)
         record.looped_at = record.looped_at or here()
         sampler = _sampler(loader)
         epoch = Epoch(record, sampler.epoch if vars(sampler).get("shuffle") is True else None)
@@ -219,7 +227,7 @@ class Loaders:
     def _end_stream(self, epoch: Epoch) -> None:
         if (stream := self.streams.pop(epoch, None)) and len(stream.rows) >= 16:
             loader, rows = epoch.loader, stream.rows
-            if sum(count == loader.workers for count in rows.values()) > 0.9 * len(rows):
+            if sum(times == loader.workers for times in rows.values()) > 0.9 * len(rows):
                 self.scene.ledger.enter(Duplicated(loader.made, loader, rows.total(), len(rows)))
 
     def _stepped(self, optimizer: Any, record: Optimizer) -> None:

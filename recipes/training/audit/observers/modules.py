@@ -1,4 +1,4 @@
-"""Where modules are made, replaced, switched and called."""
+"""Where modules are made, replaced and called."""
 
 import sys
 from collections import Counter
@@ -8,31 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..ledger import MOST, Layer, Model, Site
-from ..ledger.facts import Dropout, Remade
-from ..ledger.models import Switch
-from ..places import Place, call_path, frames, here, is_users, maker_of
-from ..purpose import call_text, is_filled_in_source, purpose_of_arguments
+from ..ledger.facts import Remade
+from ..places import Place, call_path, frames, here, maker_of
+from ..purpose import is_filled_in_source, purpose_of_arguments
 from ..tensors import is_running_for_real, tensors_in, unwrapped, weights_of
 from ..watch import Observation
-from .scene import Call, Operation, Scene
+from .scene import CLOSE_CALLS, Call, Scene
 
 # In eval mode these have a fast path with other rounding, which any torch function mode turns off.
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_CLOSE_CALLS = 3
-_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
-
-
-def _kind_that_has_a_mode(module: nn.Module) -> str:
-    if isinstance(module, _BatchNorm):
-        return "BatchNorm" * module.track_running_stats
-    if isinstance(module, nn.RNNBase):
-        return "dropout" * (module.dropout > 0 and module.num_layers > 1)
-    return "dropout" * (isinstance(module, _DropoutNd) and module.p > 0)
 
 
 class Modules:
@@ -41,6 +28,7 @@ class Modules:
         self.structure = 0
         self.scanned: dict[Model, int] = {}
         self.opened_at: Counter[Place | None] = Counter()
+        self.remade_at: dict[Place, int] = {}
         self.is_close = self.in_checkpoint = False
         self.graphless_checkpoint: Place | None = None
         self.shield_depth = 0
@@ -63,9 +51,7 @@ class Modules:
         watch.hook(hooks.register_module_forward_hook(leaving, always_call=True))
         watch.hook(hooks.register_module_module_registration_hook(registering))
         watch.wrap(nn.Module, "__init__", "modules", self._make)
-        watch.wrap(nn.Module, "train", "modules", self._switch)
         watch.wrap(CheckpointFunction, "forward", "modules", self._checkpoint)
-        scene.on("operator", "modules", self._find_dropout)
         scene.on("review", "modules", self._rescan)
 
     def _make(self, module: nn.Module, *args: Any, **kwargs: Any) -> Observation:
@@ -83,17 +69,6 @@ class Modules:
             if any(weight.holders for weight in weights):
                 for module in new.modules():
                     self.scene.layer(module).replaced = here()
-
-    def _switch(self, module: nn.Module, mode: bool = True) -> Observation:
-        scene, place = self.scene, here()
-        scene.tell("boundary")
-        for inner in module.modules():
-            if inner is module or scene.models.get(inner):
-                layer = scene.layer(inner)
-                layer.switch = Switch(place, mode, scene.ledger.steps, set())
-                layer.eval_places.update([] if mode else [place])
-                layer.eval_calls += not mode
-        yield
 
     def _checkpoint(self, context: Any, function: Any, keep: bool, *args: Any) -> Observation:
         has_graph = any(isinstance(one, Tensor) and one.requires_grad for one in args)
@@ -154,12 +129,8 @@ class Modules:
         is_kept = model in scene.ledger.models
         purpose = (loader and loader.purpose) or (purpose_of_arguments() if is_kept else "")
         site = Site(here(), purpose, loader, graded, module.training, scene.ledger.steps)
-        if any(f.f_code.co_name == "forward" and is_users(f.f_code.co_filename) for f in frames()):
+        if any(frame.f_code.co_name == "forward" for frame in frames()):
             scene.ledger.seen.add("forward called directly")
-        switch = model.layer.switch
-        site.follows_train = bool(
-            switch and switch.training and switch.step == scene.ledger.steps and model.steps
-        )
         if graded and not any(other.with_gradients for other in model.sites.values()):
             self.opened_at[site.place] += 1
             if self.opened_at[site.place] <= 3:
@@ -191,33 +162,21 @@ class Modules:
         scene.window.count_call()
         if model and site:
             site.calls += 1
-            scene.is_curious = site.calls <= _CLOSE_CALLS and model in scene.ledger.models
-            if model.layer.switch:
-                model.layer.switch.callers.add(site)
+            scene.is_curious = site.calls <= CLOSE_CALLS and model in scene.ledger.models
             model.is_compiled |= "_orig_mod" in wrapper._modules
             inputs = list(tensors_in((args, kwargs)))
             scene.tell("call", Call(module, wrapper, model, site, args, kwargs, inputs))
-            if model.is_compiled and scene.is_curious:
-                for inner in module.modules():
-                    self._note_mode(inner, site, all(one.trainable for one in model.weights))
         self.is_close = scene.window.is_open or scene.is_curious
         scene.refresh()
-
-    def _note_mode(self, module: nn.Module, site: Site, follows_training: bool) -> None:
-        """A layer in a frozen part of the model is rightly in eval mode."""
-        if kind := _kind_that_has_a_mode(module):
-            is_trained = follows_training or any(w.requires_grad for _, w in weights_of(module))
-            layer = self.scene.layer(module)
-            if layer.model and not layer.is_hidden and (module.training or is_trained):
-                (site.awake if module.training else site.asleep)[layer.label] = kind
 
     def _enter_layer(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         scene = self.scene
         if not scene.site or not (model := scene.models.get(unwrapped(scene.calling[0]))):
             return
         layer = scene.layer(module)
-        if layer.is_made_in_a_call and layer.is_fresh and layer.made and not layer.model:
-            layer.is_made_in_a_call = False
+        is_new = layer.is_made_in_a_call and layer.is_fresh and not layer.model
+        if is_new and layer.made and self.remade_at.get(layer.made) != scene.ledger.passes:
+            self.remade_at[layer.made] = scene.ledger.passes  # a first call may build many for good
             is_trainable = any(one.requires_grad for _, one in weights_of(module))
             if is_trainable and torch.is_grad_enabled() and not is_filled_in_source(layer.made, ""):
                 scene.ledger.enter(Remade(layer.made, layer.kind))
@@ -228,7 +187,7 @@ class Modules:
                 if is_plain and any(member is module for member in members):
                     owner = scene.layer(scene.calling[-2]).name
                     self._adopt(model, module, f"{owner}.{name}".lstrip("."), hidden=True)
-        self._note_mode(module, scene.site, any(one.requires_grad for one in tensors_in(args)))
+        scene.tell("layer", module, args)
 
     def _leave(self, output: Any) -> None:
         scene = self.scene
@@ -243,25 +202,3 @@ class Modules:
                     tensor, "modules", lambda _: setattr(site, "backpropagated", True)
                 )
             scene.tell("return", site, outputs)
-
-    def _find_dropout(self, op: Operation) -> None:
-        scene, site = self.scene, self.scene.site
-        if op.name in _DROPOUTS:
-            probability, is_on = op.argument(1, "p"), op.argument(2, "training", True)
-            is_on = op.kwargs.get("train", is_on)
-        elif op.name == "scaled_dot_product_attention":
-            probability, is_on = op.argument(4, "dropout_p", 0.0), True
-        else:
-            return
-        if not (scene.calling and site and probability):
-            return
-        module, layer = scene.calling[-1], scene.layer(scene.calling[-1])
-        name = layer.label
-        if is_on == module.training and layer.model and not layer.is_hidden:
-            if is_on or op.inputs[0].requires_grad:
-                (site.awake if is_on else site.asleep).setdefault(name, "dropout")
-        elif is_on and not site.in_train_mode and site.calls <= _CLOSE_CALLS:
-            place = scene.place_of_operator()
-            if all(known.place != place for known in site.dropouts):
-                is_explicit = "True" in call_text().replace("inplace=True", "")
-                site.dropouts.append(Dropout(place, op.name, probability, name, is_explicit))

@@ -81,7 +81,8 @@ class Operators(TorchFunctionMode):
     def apply(self) -> None:
         scene = self.scene
         wanted = (scene.window.is_open or scene.is_curious) and not scene.is_shielded
-        self._set(wanted and scene.watch.owner is not None)
+        can_shield = "modules" not in scene.ledger.faults
+        self._set(wanted and can_shield and scene.watch.owner is not None)
 
     def lift(self) -> None:
         self._set(False)

@@ -98,7 +98,6 @@ class Ranks:
     def _after_step(self, optimizer: torch.optim.Optimizer, record: Optimizer) -> None:
         if not (run := self.runs.get(record)) or not dist.is_initialized():
             return
-        self.scene.ledger.seen.add("ranks")
         store = dist.distributed_c10d._get_default_store()
         if record.steps <= _STEPS:
             tensors = self._tensors(optimizer)
@@ -117,6 +116,7 @@ class Ranks:
                 run.unread.append(step | {"synchronised": self.is_synchronised})
         while run.unread and record.steps < 100 and store.check([run.unread[0]["key"]]):
             own = run.unread.pop(0)
+            self.scene.ledger.seen.add("ranks")
             self._compare(run, record, own, json.loads(store.get(own["key"])))
         if run.drift and not run.drift.is_synchronised:
             run.last_weight = self._one_weight(optimizer)
@@ -128,14 +128,12 @@ class Ranks:
         run.is_settled = True
         weights = {f"{weight.name} {weight.shape}": weight for weight in record.weights}
         unequal = _differing(own["gradients"], first["gradients"])
-        averaged = {
-            n for n, sums in own["gradients"].items() if sums[1] and n in first["gradients"]
-        }
-        averaged -= unequal
+        found = {name for name, (_, size) in own["gradients"].items() if size}
+        averaged = (found & first["gradients"].keys()) - unequal
         started_apart = _differing(own["before"], first["before"])
-        apart -= started_apart & unequal - {
-            n for n in weights if weights[n] in self.wrapped
-        }  # shards
+        replicated = {name for name, weight in weights.items() if weight in self.wrapped}
+        shards = (started_apart & unequal) - replicated
+        apart -= shards
         is_synchronised = own["synchronised"] or bool(averaged)
         if not apart or not (is_synchronised or self.unsynchronised_at):
             return
@@ -146,18 +144,10 @@ class Ranks:
             place, why = made, "they differed before the step too"
         elif not math.isclose(own["rate"], first["rate"]):
             place, why = record.made, f"the rates are {first['rate']:.3g} and {own['rate']:.3g}"
-        elif self.wrapped and weights[min(apart)] not in self.wrapped:
-            place, why = (
-                made,
-                "DDP does not hold them, so nothing averages their gradients",
-            )
+        elif replicated and not apart & replicated:
+            place, why = made, "DDP does not hold them, so nothing averages their gradients"
         else:
-            place, why = (
-                None,
-                "the step found other gradients"
-                if apart & unequal
-                else "their gradients were equal",
-            )
+            place, why = None, f"their gradients were {'not ' * bool(apart & unequal)}equal"
         names = [weights[name].name for name in sorted(apart)]
         rank, place = dist.get_rank(), place or record.stepped_at or here()
         drift = Drift(place, record, names, own["step"], rank, why, is_synchronised)

@@ -14,9 +14,12 @@ from ..tensors import is_running_for_real
 from ..watch import Observation, Watch
 from .identity import ByIdentity
 
+CLOSE_CALLS = 3
+"""So many calls of each site are watched closely, wherever in the run they come."""
 Event = Literal[
     "boundary",
     "call",
+    "layer",
     "return",
     "operator",
     "backward",

@@ -30,7 +30,8 @@ class _Input(NamedTuple):
 
 
 def _end_token(call: Call) -> tuple[str, int] | None:
-    token = getattr(vars(call.module).get("config"), "eos_token_id", None)
+    configs = (vars(one)["config"] for one in call.module.modules() if "config" in vars(one))
+    token = getattr(next(configs, None), "eos_token_id", None)
     if type(token) is int:
         return "config.eos_token_id", token
     for frame in (one for one in frames() if is_users(one.f_code.co_filename)):

@@ -7,7 +7,7 @@ from ..ledger import Epoch, Ledger, Loader
 from ..ledger.facts import Duplicated, EditedStore, SortedTargets
 from .rule import Claim, at, rule, without_steps
 
-_SOURCES = "loaders fetches modules"
+_SOURCES = "loaders fetches"
 _SHUFFLING = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 
 

@@ -6,7 +6,7 @@ from ..ledger import Ledger
 from ..ledger.facts import Leak
 from .rule import Claim, Lack, rule, without_steps
 
-_SOURCES = "modules samples"
+_SOURCES = "samples"
 
 
 def _unasked(question: str, why: str) -> Lack:

@@ -6,7 +6,7 @@ from ..ledger import Ledger, Model, Site
 from ..ledger.facts import Asleep
 from .rule import Claim, at, listed, rule, unless_compiled, without_evaluation
 
-_SOURCES = "modules samples operators loaders"
+_SOURCES = "modes samples operators loaders"
 
 
 def is_part_of_the_steps(ledger: Ledger, site: Site) -> bool:

@@ -47,7 +47,7 @@ def rule(
     topic: str = "audit",
     follows_from: tuple[str, ...] = (),
 ) -> Callable[[Check], Rule]:
-    every = ["optimizers", *sources.split()]
+    every = ["optimizers", "modules", *sources.split()]
     return lambda check: Rule(id, check, fix, topic, every, lacks, follows_from)
 
 

@@ -66,7 +66,7 @@ def _without_a_pair(ledger: Ledger) -> str | None:
     "inputs-scaled-differently",
     fix="Scale the inputs exactly once, with the same function for training and for validation.",
     topic="preprocessing",
-    sources="modules samples loaders operators",
+    sources="samples loaders operators",
     lacks=_without_a_pair,
     follows_from=("getitem-edits-store",),
 )

@@ -9,7 +9,7 @@ from .data import training_loaders, without_loader
 from .modes import is_part_of_the_steps
 from .rule import Claim, at, listed, rule, without_evaluation, without_steps
 
-_SOURCES = "modules samples loaders fetches operators"
+_SOURCES = "samples loaders fetches operators"
 
 
 def evaluations(ledger: Ledger) -> Iterator[tuple[Model, Site]]:
@@ -105,7 +105,8 @@ def augmented(ledger: Ledger) -> Iterator[Claim]:
             yield Claim(
                 loader.made,
                 f"Reading the samples that {model.name} is evaluated on{at(site.place)} draws "
-                f"random numbers{through}, so each evaluation sees other inputs.{''.join(shares[:1])}",
+                f"random numbers{through}, so each evaluation sees other inputs."
+                + "".join(shares[:1]),
                 sure=has_one_view and (site.is_scored or bool(site.purpose)),
                 about=model,
             )
@@ -115,7 +116,7 @@ def augmented(ledger: Ledger) -> Iterator[Claim]:
     "subsets-share-transform",
     fix="Make the dataset twice, once with each transform, and split both by the same indices.",
     topic="preprocessing",
-    sources="loaders modules",
+    sources="loaders",
     lacks=without_loader,
 )
 def shared_transform(ledger: Ledger) -> Iterator[Claim]:

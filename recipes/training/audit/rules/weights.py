@@ -6,7 +6,7 @@ from ..ledger import Ledger, Model, Optimizer, Weight
 from ..ledger.facts import Drift, Remade, StuckAverage
 from .rule import Claim, at, listed, named, rule, sentence, unless_compiled, without, without_steps
 
-_SOURCES = "gradients modules checkpoints"
+_SOURCES = "gradients checkpoints"
 _LONG_ENOUGH = 1000
 """Steps after which a weight at its random start is no longer waiting for its own optimiser."""
 
@@ -86,7 +86,8 @@ def unregistered(ledger: Ledger) -> Iterator[Claim]:
 def _is_in_series(ledger: Ledger, model: Model) -> bool:
     """Whether an untrained model is a link of the trained one, and no teacher or fixed judge."""
     sites = [site for site in model.sites.values() if site.backpropagated or site.feeds_a_loss]
-    if len(sites) != 1 or not sites[0].in_train_mode or sites[0].calls > ledger.passes + 1:
+    is_called_once = 0 < sum(site.calls for site in sites) <= ledger.passes + 1
+    if not is_called_once or not all(site.in_train_mode for site in sites):
         return False
     fed = any(site.takes_features and site.steps for _, site in ledger.sites())
     return sites[0].takes_features or fed
@@ -218,8 +219,8 @@ def stuck_average(ledger: Ledger) -> Iterator[Claim]:
     "ranks-drift-apart",
     fix="Wrap the finished model in DDP, call the wrapper, and step alike on every rank.",
     topic="ddp",
-    sources="ranks modules",
-    lacks=without("ranks", "The run has only one rank."),
+    sources="ranks",
+    lacks=without("ranks", "No two ranks were compared."),
 )
 def drift(ledger: Ledger) -> Iterator[Claim]:
     """Replicated weights differ after a step. Local SGD averages them between its steps."""
