@@ -292,6 +292,22 @@ def test_a_model_whose_copy_could_change_the_run_is_not_tried():
     assert next(log) == 8 and "uses an iterator" in reasons["samples-reach-each-other"]
 
 
+def test_a_lambda_in_the_copy_calls_the_copys_layers():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = layers = nn.Sequential(nn.Linear(8, 3), nn.BatchNorm1d(3))
+            self.run = lambda x: layers(x)
+
+        def forward(self, x):
+            return self.run(x)
+
+    with audit(quiet=True) as report:
+        fit(model := Block())
+    assert model.layers[1].num_batches_tracked == 8
+    assert ids(report) == [] and "samples-reach-each-other" in report.checked
+
+
 def test_a_model_from_before_the_block_is_watched_too():
     model = copy.deepcopy(nn.Linear(8, 3))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -211,6 +211,68 @@ def a_scripted_model_and_one_that_overrides_parameters():
     fit(Listed(8, 3))
 
 
+@gives()
+def several_random_views_of_each_test_sample():
+    class Views(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + 0.1 * torch.randn(4, 8), y
+
+    model, test_loader = fit(net()).eval(), batches(Views(*samples().tensors))
+    with torch.no_grad():
+        for x, y in test_loader:
+            F.cross_entropy(model(x.flatten(0, 1)).view(16, 4, 3).mean(1), y)
+
+
+@gives("gradients-never-cleared")
+def gradients_averaged_by_hand_and_never_cleared():
+    model = net()
+    optimizer = SGD(model.parameters(), 0.1)
+    for x, y in batches():
+        F.cross_entropy(model(x), y).backward()
+        for weight in model.parameters():
+            weight.grad.data /= 2
+        optimizer.step()
+
+
+@gives("loss-term-without-graph")
+def a_gradient_penalty_without_create_graph():
+    critic = net()
+    optimizer = SGD(critic.parameters(), 0.1)
+    for x, _ in batches():
+        (slope,) = torch.autograd.grad(critic(x.requires_grad_()).sum(), x)
+        update(optimizer, critic(x).mean() + (slope.norm(dim=1) - 1).square().mean())
+
+
+@gives("weights-not-optimized")
+def groups_that_forget_the_norms_weight():
+    model = net()
+    chosen = [p for name, p in model.named_parameters() if p.ndim > 1 or name.endswith("bias")]
+    fit(model, optimizer=SGD(chosen, 0.1))
+
+
+@gives("evaluated-in-train-mode")
+def the_flag_set_by_hand():
+    model, val_loader = fit(net()), batches()
+    model.training = False
+    score(model, val_loader)
+
+
+@gives("future-reaches-past")
+def a_centred_convolution_in_a_model_that_returns_its_loss():
+    class Writer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.conv = nn.Embedding(9, 4), nn.Conv1d(4, 9, 3, padding=1)
+
+        def forward(self, tokens, targets):
+            return F.cross_entropy(self.conv(self.embed(tokens).mT), targets)
+
+    optimizer = SGD((model := Writer()).parameters(), 0.1)
+    for text in torch.randint(9, (6, 5, 13)):
+        update(optimizer, model(text[:, :-1], text[:, 1:]))
+
+
 @gives("gradients-never-cleared")
 def updates_by_hand_that_never_clear():
     weight = torch.zeros(8, 3, requires_grad=True)

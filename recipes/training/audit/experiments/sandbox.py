@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import partial
-from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,10 @@ class Refused(BaseException):
 class _Undo:
     """A profile function that saves whatever the user's code can reach by name, before it runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, twin: nn.Module) -> None:
         self.actions: list[Callable[[], object]] = []
         self.codes: set[CodeType] = set()
-        self.saved: dict[int, object] = {}
+        self.saved: dict[int, object] = {id(one): one for one in twin.modules()}
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call" and argument is builtins.open and is_users(frame.f_code.co_filename):
@@ -144,6 +144,19 @@ def _refill(container: Any, before: Any) -> None:
         (container.update if isinstance(container, set) else container.extend)(before)
 
 
+def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
+    """deepcopy leaves a lambda as it is, so it would go on calling the original's layers."""
+    cells = [
+        CellType(memo.get(id(cell.cell_contents), cell.cell_contents))
+        for cell in function.__closure__ or ()
+    ]
+    twin = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, tuple(cells)
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
 def _copied(module: nn.Module) -> nn.Module:
     weights = [*(one for _, one in weights_of(module)), *module.buffers()]
     if any(type(one) not in (Tensor, nn.Parameter) for one in weights) or any(
@@ -172,6 +185,9 @@ def _copied(module: nn.Module) -> nn.Module:
     for inner in twin.modules():
         for name in [name for name, value in vars(inner).items() if value is _MISSING]:
             del vars(inner)[name]
+        for name, value in vars(inner).items():
+            if isinstance(value, FunctionType) and value.__closure__:
+                vars(inner)[name] = _rebound(value, memo)
         inner.training = False
     return twin
 
@@ -216,7 +232,7 @@ def copy_of(module: nn.Module) -> Iterator[nn.Module]:
 
 def call(twin: nn.Module, args: Any, kwargs: Any) -> Any:
     """Call a copy from `copy_of`. Each call draws the same random numbers."""
-    undo = _Undo()
+    undo = _Undo(twin)
     with _generators_kept():
         sys.setprofile(undo)
         try:

@@ -46,6 +46,8 @@ class Trace(TorchFunctionMode):
         self.suspects: list[Stop] = []
         """What treats the samples' axis as another."""
         self.layer: str | None = None
+        self.scores: list[Tensor] = []
+        """What its own losses were given, since a model may return nothing but its loss."""
 
     def run(self, twin: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
         handles = []
@@ -58,7 +60,7 @@ class Trace(TorchFunctionMode):
         finally:
             for handle in handles:
                 handle.remove()
-        return [one for one in tensors_in(output) if one.is_floating_point()]
+        return [one for one in tensors_in(output) if one.is_floating_point()] + self.scores[:1]
 
     def _entering(self, name: str) -> Callable[[nn.Module, Any], None]:
         def enter(module: nn.Module, args: Any) -> None:
@@ -76,6 +78,8 @@ class Trace(TorchFunctionMode):
         name, first = getattr(func, "__name__", ""), next(tensors_in(result), None)
         if first is None or first.is_nested or not first.is_floating_point():
             return result
+        if name in ("cross_entropy", "nll_loss") and args:
+            self.scores.append(args[0])
         if name in _MIXERS:
             is_attention = _MIXERS[name] == "attention"
             made = self.made.get(self.layer or "") if self.layer and not is_attention else None

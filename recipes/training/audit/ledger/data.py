@@ -83,6 +83,8 @@ class Loader:
     sampler: str
     workers: int
     size: int | None
+    shuffles: bool = False
+    """Its sampler draws an order."""
     looped_at: Place | None = None
     epochs: list[Epoch] = field(default_factory=list)
     """The first few."""

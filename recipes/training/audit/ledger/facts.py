@@ -145,6 +145,7 @@ class Drift(NamedTuple):
     rank: int
     why: str
     is_synchronised: bool
+    is_in_ddp: bool
 
 
 class Duplicated(NamedTuple):

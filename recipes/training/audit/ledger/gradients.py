@@ -58,6 +58,7 @@ class _Held:
     clips: list[Change] = field(default_factory=list)
     was_stepped: bool = False
     is_new: bool = True
+    is_adjusted: bool = False
     scale: float = 1.0
 
 
@@ -78,10 +79,17 @@ class Gradients:
             for change in held.passes + held.clips:
                 change.is_used = True
 
+    def adjust(self, weight: Weight) -> None:
+        """The program scales or averages a gradient in place, which keeps what was in it."""
+        if (held := self._held.get(weight)) and held.passes:
+            held.is_adjusted = True
+
     def compare(self, norms: Norms, place: Place | None = None) -> None:
         """Account for what has become of the gradients since the last event."""
         for weight, held in list(self._held.items()):
-            if norms.get(weight) != held.norm:
+            if held.is_adjusted and weight in norms:
+                held.norm, held.scale, held.is_adjusted = norms[weight], 1.0, False
+            elif norms.get(weight) != held.norm:
                 del self._held[weight]
                 for change in held.passes + held.clips:
                     if weight in norms or held.norm != held.norm:
@@ -132,6 +140,8 @@ class Gradients:
         passes = dict.fromkeys(one for held in holding.values() for one in held.passes)
         clips = dict.fromkeys(one for held in holding.values() for one in held.clips)
         stale = [weight for weight, held in holding.items() if held.was_stepped and held.passes]
+        for weight in self._held.keys() - holding.keys():
+            weight.passed_over_by = weight.passed_over_by or optimizer
         optimizer.watched += 1
         is_fed = any(held.is_new for held in holding.values())
         optimizer.fed += is_fed

@@ -15,7 +15,7 @@ class Layer:
     kind: str
     made: Place | None = None
     is_fresh: bool = False
-    """It was built in this run, and has been neither loaded nor trained."""
+    """It was built in this run, and has not been loaded."""
     optimizers_before: int = 0
     is_made_in_a_call: bool = False
     name: str = ""
@@ -55,6 +55,9 @@ class Weight:
     holders: list["Optimizer"] = field(default_factory=list)
     trainable: bool = True
     was_frozen: bool = False
+    was_trained: bool = False
+    passed_over_by: "Optimizer | None" = None
+    """The optimiser that stepped first after its gradient came."""
     passes: int = 0
     """The closely watched backward passes that gave it a gradient."""
     mark: object = None
@@ -63,6 +66,11 @@ class Weight:
     """For how many steps it has kept the values that it had at its first gradient."""
     moved: bool = False
     behind_checkpoint: Place | None = None
+
+    @property
+    def is_fresh(self) -> bool:
+        """It is still at its random start."""
+        return bool(self.layer and self.layer.is_fresh and not self.was_trained)
 
     @property
     def label(self) -> str:
@@ -154,6 +162,8 @@ class Site:
     feeds_a_loss: bool = False
     repeats: bool = False
     """It got the same input several times in a row."""
+    has_views: bool = False
+    """It gets several rows for each sample of the loader's batch."""
     passes_in_a_row: int = 0
     follows_train: bool = False
     """`train()` was called between the last step and it."""

@@ -14,6 +14,7 @@ from ..places import caller_file, here
 from ..purpose import is_filled_in_source
 from ..tensors import is_running_for_real, leaves_of, mark_of, norms_of, tensors_in, values_of
 from ..watch import Observation
+from .identity import ByIdentity
 from .scene import Operation, Scene
 
 _TORCH = str(Path(torch.__file__).parent)
@@ -29,6 +30,7 @@ class Gradients:
     def __init__(self, scene: Scene) -> None:
         self.scene, self.book, watch = scene, scene.ledger.gradients, scene.watch
         self.scale = 1.0
+        self.gradients: ByIdentity[Weight] = ByIdentity()
         self.is_following = False
         watch.wrap(torch.autograd, "backward", "gradients", self._backward)
         watch.wrap(torch.optim.Optimizer, "zero_grad", "gradients", self._clear, group="clear")
@@ -152,6 +154,13 @@ class Gradients:
             file = caller_file()
             if not file.startswith(_TORCH) or file.endswith("lbfgs.py"):  # it reads many passes
                 self.book.read([weight])
+                if isinstance(op.result, Tensor) and not self.scene.stepping:
+                    self.gradients.set(op.result, weight)
+        elif op.inputs and (weight := self.gradients.get(op.inputs[0])):
+            if op.name == "data":
+                self.gradients.set(op.result, weight)
+            elif op.is_in_place and op.name in ("div", "mul", "clamp"):
+                self.book.adjust(weight)
 
     def _before_step(self, optimizer: Any, record: Optimizer) -> None:
         if self._follows():

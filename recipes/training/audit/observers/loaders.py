@@ -21,6 +21,7 @@ from .rows import hashes_of, rows_of
 from .scene import Scene
 
 EPOCHS_KEPT = 4
+_DRAWING = {"randperm", "multinomial", "shuffle", "permutation"}
 _MOST_INDICES, _MOST_ROWS, _MOST_BATCHES = 200_000, 50_000, 20_000
 
 
@@ -140,6 +141,9 @@ class Loaders:
         self.unused.discard(record)
         record.looped_at = record.looped_at or here()
         sampler = _sampler(loader)
+        code = getattr(getattr(type(sampler), "__iter__", None), "__code__", None)
+        draws = _DRAWING.intersection(code.co_names if code else ())
+        record.shuffles = bool(draws) and getattr(sampler, "shuffle", True) is not False
         epoch = Epoch(record, sampler.epoch if vars(sampler).get("shuffle") is True else None)
         if record.passes <= MOST:
             # `next(iter(loader))` is a look at the data, and no epoch.

@@ -47,6 +47,9 @@ class Modes:
 
     def _call(self, call: Call) -> None:
         model, site = call.model, call.site
+        whole = model.layer.model  # a method such as `sample` may call a part of it
+        if whole and whole.layer.switch:
+            whole.layer.switch.callers.add(site)
         if switch := model.layer.switch:
             switch.callers.add(site)
             if site.calls == 1 and switch.training and model.steps:

@@ -32,7 +32,7 @@ _LEAVING = {"item", "tolist", "numpy", "array", "float"}
 def _name(written: str) -> tuple[str, bool]:
     plain = written.strip("_")
     is_in_place = written.endswith("_") and not written.endswith("__")
-    return _SAME_AS.get(plain, plain), is_in_place or plain in ("iadd", "isub", "imul")
+    return _SAME_AS.get(plain, plain), is_in_place or plain in ("iadd", "isub", "imul", "itruediv")
 
 
 @cache

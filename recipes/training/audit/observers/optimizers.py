@@ -23,8 +23,7 @@ def end_step(scene: Scene, optimizer: torch.optim.Optimizer, record: Optimizer) 
     scene.tell("stepped", optimizer, record)
     if record.steps == 1:
         for weight in record.weights:
-            if weight.layer and weight.trainable:
-                weight.layer.is_fresh = False
+            weight.was_trained |= weight.trainable
     was_open = scene.window.is_open
     scene.window.count_step(record)
     scene.is_curious = False

@@ -135,11 +135,11 @@ class Ranks:
         shards = (started_apart & unequal) - replicated
         apart -= shards
         is_synchronised = own["synchronised"] or bool(averaged)
-        if not apart or not (is_synchronised or self.unsynchronised_at):
+        if not apart:
             return
         made = layer.made if (layer := weights[min(apart)].layer) else None
         if not is_synchronised:
-            place, why = self.unsynchronised_at, "this call does not average the gradients"
+            place, why = self.unsynchronised_at, "nothing averaged their gradients"
         elif apart <= started_apart:
             place, why = made, "they differed before the step too"
         elif not math.isclose(own["rate"], first["rate"]):
@@ -150,7 +150,9 @@ class Ranks:
             place, why = None, f"their gradients were {'not ' * bool(apart & unequal)}equal"
         names = [weights[name].name for name in sorted(apart)]
         rank, place = dist.get_rank(), place or record.stepped_at or here()
-        drift = Drift(place, record, names, own["step"], rank, why, is_synchronised)
+        drift = Drift(
+            place, record, names, own["step"], rank, why, is_synchronised, bool(replicated)
+        )
         run.drift = None if is_synchronised else drift
         self.scene.ledger.enter(drift)
         self.scene.has_news = True

@@ -107,6 +107,7 @@ class Samples:
             return
         if len(call.model.widths) < 2:
             call.model.widths.add(tensor.shape[1])
+        site.has_views |= bool(site.loader) and len(tensor) >= 2 * (scene.batch_size or len(tensor))
         site.takes_features |= tensor.requires_grad
         if site.steps and call.model not in self.experiments.tried:
             is_batch = len(tensor) == scene.batch_size != tensor.shape[1] and bool(site.loader)
@@ -209,7 +210,9 @@ class Samples:
         elif (switch := model.layer.switch) and not switch.training:
             site = rounds[0][0]
             is_validation = (
-                s.evaluates and (s.is_scored or s.purpose or s.loader) for s in switch.callers
+                one.evaluates
+                and (model.trained_awake or one.is_scored or one.purpose or one.loader)
+                for one in switch.callers
             )
             if site.asleep and any(is_validation):
                 fact = Asleep(switch.place, model, site.place, model.steps, site.asleep)

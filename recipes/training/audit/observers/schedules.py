@@ -6,7 +6,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from ..ledger import Optimizer, Schedule
-from ..places import here, maker_of
+from ..places import caller_file, here, is_users, maker_of
 from ..purpose import is_stepped_in_source
 from ..watch import Observation
 from .identity import ByIdentity
@@ -57,7 +57,8 @@ class Schedules:
         schedule, optimizer = self._records(scheduler, is_new=False)
         if optimizer.steps > schedule.last_turn:
             schedule.turns, schedule.last_turn = schedule.turns + 1, optimizer.steps
-            schedule.stepped_at = schedule.stepped_at or here()
+            if not schedule.stepped_at:  # a framework steps it as the line that made it says
+                schedule.stepped_at = here() if is_users(caller_file()) else schedule.made or here()
         yield
 
     def _read_rate(self, optimizer: torch.optim.Optimizer, record: Optimizer) -> None:

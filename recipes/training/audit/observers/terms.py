@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ledger.facts import ConstantTerm
 from ..places import Place, here
-from ..tensors import leaves_of, values_of
+from ..tensors import leaves_of, tensors_in, values_of
 from .identity import ByIdentity
 from .losses import VIEWS
 from .scene import Operation, Scene
@@ -58,6 +58,11 @@ class Terms:
         if isinstance(op.result, float):
             if self._is_learnt(op.inputs[0]) or self.cuts.get(op.inputs[0]):
                 self.numbers[here()] += op.result
+        elif op.name == "grad" and isinstance(op.result, tuple):
+            how = "in autograd.grad() without create_graph=True"
+            if self._is_learnt(op.inputs[0]):
+                for gradient in (one for one in tensors_in(op.result) if not one.requires_grad):
+                    self.cuts.set(gradient, _Cut(here(), how, self.scene.ledger.passes, False))
         elif isinstance(op.result, Tensor):
             if op.result.grad_fn:
                 self._follow_sum(op)

@@ -8,7 +8,6 @@ from ..ledger.facts import Duplicated, EditedStore, SortedTargets
 from .rule import Claim, at, rule, without_steps
 
 _SOURCES = "loaders fetches"
-_SHUFFLING = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 
 
 def training_loaders(ledger: Ledger) -> Iterator[Loader]:
@@ -94,7 +93,7 @@ def same_order(ledger: Ledger) -> Iterator[Claim]:
                 why = f"Its {loader.sampler} does not shuffle."
                 if is_stuck := one.sampler_epoch is not None:
                     why = f"Its {loader.sampler} was at epoch {other.sampler_epoch} both times."
-                elif is_stuck := loader.sampler in _SHUFFLING:
+                elif is_stuck := loader.shuffles:
                     why = f"Its {loader.sampler} got the same seed both times."
                 yield Claim(
                     loader.made,

@@ -29,8 +29,7 @@ def _is_validation(ledger: Ledger, site: Site) -> bool:
 
 
 def _has_learnt(model: Model) -> bool:
-    layers = [weight.layer for weight in model.weights if weight.layer]
-    return bool(model.steps) or not any(layer.is_fresh for layer in layers)
+    return bool(model.steps) or not any(weight.is_fresh for weight in model.weights)
 
 
 @rule(
@@ -69,7 +68,9 @@ def evaluated_awake(ledger: Ledger) -> Iterator[Claim]:
     before the call says that it is meant.
     """
     for model, site in ledger.sites():
-        if not (site.evaluates and site.in_train_mode and site.awake and _has_learnt(model)):
+        # `model.training = False` reaches no layer.
+        is_unswitched = site.in_train_mode or (model.trained_awake and not model.layer.eval_calls)
+        if not (site.evaluates and is_unswitched and site.awake and _has_learnt(model)):
             continue
         is_sampling = site.repeats or site.passes_in_a_row > 2
         is_sure = _is_validation(ledger, site) and not site.follows_train

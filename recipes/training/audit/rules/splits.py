@@ -93,7 +93,9 @@ def augmented(ledger: Ledger) -> Iterator[Claim]:
             continue
         shapes = {one.spread.shape for one in model.sites.values() if one.steps}
         sites = [one for _, one in ledger.sites() if one.loader is loader]
-        if site.spread.shape not in shapes or any(one.passes_in_a_row > 1 for one in sites):
+        if site.spread.shape not in shapes or any(
+            one.passes_in_a_row > 1 or one.has_views for one in sites
+        ):
             continue
         is_fixed = loader.sampler != "SequentialSampler" or len(set(loader.first_labels)) == 1
         is_labelled = loader.has_labels and loader.has_store and is_fixed and site.spread.count

@@ -72,13 +72,13 @@ def unregistered(ledger: Ledger) -> Iterator[Claim]:
     hidden = [one for one in _strays(ledger) if one.layer and one.layer.is_hidden]
     for name in dict.fromkeys(weight.label.partition(".")[0] for weight in hidden):
         weights = [weight for weight in hidden if weight.label.startswith(name)]
-        if (layer := weights[0].layer) and layer.model and (layer.is_fresh or not layer.made):
+        if (layer := weights[0].layer) and layer.model and (weights[0].is_fresh or not layer.made):
             yield Claim(
                 layer.made or next(iter(layer.model.sites.values())).place,
                 f"{_never_moved(weights)}. {layer.model.name} keeps these layers in a plain Python "
                 "container, so they are in no optimiser and no state_dict.",
                 layer.name,
-                sure=layer.is_fresh,
+                sure=weights[0].is_fresh,
                 about=name,
             )
 
@@ -118,11 +118,12 @@ def left_out(ledger: Ledger) -> Iterator[Claim]:
         layer = weight.layer
         if not (layer and layer.is_hidden):
             is_bare = layer is None and "compiled code" not in ledger.seen
-            is_forgotten = is_bare or weight.was_frozen or bool(layer and layer.is_fresh)
+            is_forgotten = is_bare or weight.was_frozen or weight.is_fresh
             groups.setdefault((layer.model if layer else None, is_forgotten), []).append(weight)
     trained = [one for one in ledger.optimizers if one.fed and one.ordinal >= 0]
     for (model, is_forgotten), weights in groups.items() if trained else []:
-        optimizer = next((one for one in reversed(trained) if model in one.models), trained[-1])
+        optimizer = next((one for one in reversed(trained) if model in one.models), None)
+        optimizer = optimizer or weights[0].passed_over_by or trained[-1]
         if model:
             is_own = model.is_optimized or _is_in_series(ledger, model)
         else:
@@ -155,6 +156,8 @@ def starved(ledger: Ledger) -> Iterator[Claim]:
         has_no_pass = ledger.finished and not ledger.passes and not without_steps(ledger)
         if optimizer.fed > 1 or not (optimizer.idle >= 4 or has_no_pass):
             continue
+        if any(other.fed > 1 for weight in optimizer.weights for other in weight.holders):
+            continue  # it wraps another
         place, why = optimizer.stepped_at, "The backward passes did not reach its weights."
         if not any(weight.trainable for weight in optimizer.weights):
             place, why = optimizer.made or place, "All of its weights are frozen."
@@ -162,7 +165,7 @@ def starved(ledger: Ledger) -> Iterator[Claim]:
             why = "No backward pass ran."
         elif ledger.gradients.passes:
             place = ledger.gradients.passes[-1].place
-        fresh = [weight for weight in strays if weight.layer and weight.layer.is_fresh]
+        fresh = [weight for weight in strays if weight.is_fresh]
         steps = optimizer.idle or optimizer.watched
         yield Claim(
             place,
@@ -223,12 +226,15 @@ def stuck_average(ledger: Ledger) -> Iterator[Claim]:
     lacks=without("ranks", "No two ranks were compared."),
 )
 def drift(ledger: Ledger) -> Iterator[Claim]:
-    """Replicated weights differ after a step. Local SGD averages them between its steps."""
+    """Replicated weights differ after a step. Local SGD averages them between its steps.
+
+    Ranks without DDP that never average anything may be an ensemble, which is a note.
+    """
     for fact in ledger.facts(Drift):
         yield Claim(
             fact.place,
             f"After step {fact.step}{at(fact.optimizer.stepped_at)}, {listed(fact.names)} differ "
             f"between rank 0 and rank {fact.rank}: {fact.why}.",
             fact.names[0],
-            sure=fact.is_synchronised or ledger.finished,
+            sure=fact.is_synchronised or (ledger.finished and fact.is_in_ddp),
         )
