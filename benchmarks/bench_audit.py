@@ -7,6 +7,7 @@ SEED repeats a run, and COUNT sets the number of scripts. If TRAINCHECK is the p
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -59,9 +60,10 @@ _RESNET = _SCRIPT.format(
 def _seconds(words: list[str], folder: str) -> tuple[float, float]:
     """Of the whole process, and of its training loop."""
     start = time.perf_counter()
-    done = subprocess.run(words, cwd=folder, capture_output=True, text=True, check=True)
-    (loop,) = (line for line in done.stdout.splitlines() if line.startswith("loop "))
-    return time.perf_counter() - start, float(loop.split()[1])
+    env = os.environ | {"PATH": os.pathsep.join([str(Path(words[0]).parent), os.environ["PATH"]])}
+    done = subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True, check=True)
+    (loop,) = re.findall(r"loop (\d+\.\d+)", done.stdout + done.stderr)
+    return time.perf_counter() - start, float(loop)
 
 
 def _cost(
@@ -72,7 +74,9 @@ def _cost(
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(source)
         for number in range(rounds):
-            order = [[sys.executable, "train.py"], words][:: (-1) ** number]
+            order = [[str(Path(words[0]).with_name("python")), "train.py"], words][
+                :: (-1) ** number
+            ]
             plain, watched = [_seconds(one, folder) for one in order][:: (-1) ** number]
             ratios.append([a / b for a, b in zip(watched, plain, strict=True)])
     for part, values in zip(["script", "loop alone"], zip(*ratios, strict=True), strict=True):
@@ -105,5 +109,6 @@ def run() -> Iterator[Target]:
     yield from _cost("200 steps of ResNet-18", _RESNET, audit, 3, 1.05)
     if collect := os.environ.get("TRAINCHECK"):
         words = [collect, "--pyscript", "train.py", "--models-to-track", "model"]
-        yield from _cost("TrainCheck's collection on the MLP", _MLP, words, 1, None)
+        short = _MLP.replace("range(20)", "range(2)")
+        yield from _cost("TrainCheck's collection, 200 steps of the MLP", short, words, 1, None)
     yield from _generated()

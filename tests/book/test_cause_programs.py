@@ -44,7 +44,11 @@ def test_a_program_that_proves_nothing_is_a_fault(broken, fixed, fault):
     ("broken", "fixed", "fault"),
     [
         (Run(0, ""), Run(0, ""), "broken exits with 0"),
-        (Run(1, "", ["prediction-broadcasts", "nothing-loaded"]), Run(0, ""), "broken exits with 1"),
+        (
+            Run(1, "", ["prediction-broadcasts", "nothing-loaded"]),
+            Run(0, ""),
+            "broken exits with 1",
+        ),
         (Run(1, "", ["prediction-broadcasts"]), Run(1, ""), "fixed exits with 1"),
         (Run(1, "", ["prediction-broadcasts"]), Run(0, "A fault in the audit"), "fixed makes"),
     ],

@@ -12,6 +12,7 @@ import pytest
 from support import ROOT
 from torchbook.cli import _parser
 from torchbook.content.catalogue import pages, source_of
+from torchbook.recipes.training.audit.rules import RULES
 
 DOCUMENTS = [*ROOT.glob("*.md"), ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 README = (ROOT / "README.md").read_text("utf-8")
@@ -40,7 +41,7 @@ def test_an_example_of_the_readme(line, tmp_path):
 
 def test_the_readme_shows_what_export_really_says(tmp_path):
     (model,) = re.findall(r"```python\n(# net\.py\n.*?)```", README, re.DOTALL)
-    ((line, shown),) = re.findall(r"```console\n\$ (.*?)\n(.*?)```", README, re.DOTALL)
+    ((line, shown),) = re.findall(r"```console\n\$ (\w+ export .*?)\n(.*?)```", README, re.DOTALL)
     (tmp_path / "net.py").write_text(model)
     result = shell(line, tmp_path)
     assert result.returncode == 0
@@ -48,6 +49,23 @@ def test_the_readme_shows_what_export_really_says(tmp_path):
     graph = onnx.load(tmp_path / "net.onnx").graph
     assert [node.op_type for node in graph.node].count("If") == 1
     assert sum(list(weight.dims) == [8, 3, 3, 3] for weight in graph.initializer) == 1
+
+
+def test_the_readme_shows_what_audit_really_says(tmp_path):
+    (script,) = re.findall(r"```python\n(# train\.py\n.*?)```", README, re.DOTALL)
+    ((line, shown),) = re.findall(r"```console\n\$ (\w+ audit .*?)\n(.*?)```", README, re.DOTALL)
+    (tmp_path / "train.py").write_text(script)
+    result = shell(line, tmp_path)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert shown.removesuffix("...\n") in result.stderr
+
+
+def test_the_audits_manual_lists_every_rule():
+    manual = (ROOT / "docs" / "audit.md").read_text("utf-8")
+    assert re.findall(r"^\| `([a-z-]+)` \|.*\|.*\|$", manual, re.MULTILINE) == [
+        one.id for one in RULES
+    ]
+    assert f"{len(RULES)} kinds" in README and f"{len(RULES)} kinds" in manual
 
 
 def test_the_manual_names_only_real_targets_and_every_command():

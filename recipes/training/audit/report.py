@@ -1,11 +1,15 @@
 """What an audit found, as data and as text."""
 
 import linecache
+import os
 import textwrap
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from .places import Place
+
+_STARTED_IN = Path.cwd()
 
 
 def _wrapped(mark: str, text: str) -> str:
@@ -37,7 +41,8 @@ class Finding:
         lines = [self.id]
         if self.file and self.line:
             code = linecache.getline(self.file, self.line).strip()[:300]
-            file = "" if Place(self.file, self.line).is_in_a_cell else f"{self.file}:"
+            file = self.file.removeprefix(f"{_STARTED_IN}{os.sep}")
+            file = "" if Place(self.file, self.line).is_in_a_cell else f"{file}:"
             lines += [_wrapped("  Line:  ", f"{file}{self.line}")]
             lines += [_wrapped(" " * 11, code)] * bool(code)
         fields = {"  Seen:  ": self.cause, "  Fix:   ": self.fix, "  Page:  ": self.topic}
