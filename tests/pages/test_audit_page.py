@@ -9,6 +9,6 @@ def test_parameters_take_effect(run_page, tmp_path):
     run_page(
         "audit",
         script=(str(tmp_path / "train.py"), "1 finding: nothing-loaded (line 3)"),
-        arguments=("'my net.weight'", "`my net.weight`"),
+        arguments=("'net.weight'", "`net.weight`"),
         epochs=(4, "After 4 epochs"),
     )
