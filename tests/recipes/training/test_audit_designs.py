@@ -251,6 +251,13 @@ def groups_that_forget_the_norms_weight():
     fit(model, optimizer=SGD(chosen, 0.1))
 
 
+@gives("weights-not-optimized")
+def a_layer_left_out_of_a_run_that_restores_its_best_weights():
+    model = net()
+    fit(model, optimizer=SGD([*model[1].parameters(), *model[3].parameters()], 0.1))
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+
+
 @gives("evaluated-in-train-mode")
 def the_flag_set_by_hand():
     model, val_loader = fit(net()), batches()

@@ -111,10 +111,12 @@ class Checkpoints:
             scene.ledger.enter(LiveState(taken.place, here(), "loaded", taken.steps_since()))
             scene.has_news = True
         missing, unexpected = yield
+        # Going back to the run's own best weights does not make a forgotten layer a loaded one.
+        forgotten = {weight.layer for weight in scene.ledger.strays if weight.still_for}
         for name, inner in module.named_modules():
             keys = (f"{name}.{key}".lstrip(".") for key in inner._parameters)
             if not is_users_call or any(key in state_dict for key in keys):
-                scene.layer(inner).is_fresh = False
+                scene.layer(inner).is_fresh &= scene.layer(inner) in forgotten
         if is_users_call:
             self._count_keys(module, list(state_dict), missing, unexpected)
 
