@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import contextlib
 import json
 import os
 import signal
@@ -44,12 +45,10 @@ def _check_destination(file: Path) -> None:
         if not os.access(folder := next(p for p in file.parents if p.exists()), os.W_OK | os.X_OK):
             raise ValueError(f"the report cannot be written in {folder}.")
         return
-    try:
-        content = file.read_bytes()
-        if not content or json.loads(content).keys() == Report().to_dict().keys():
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        keys = Report().to_dict().keys()
+        if file.is_file() and (not (text := file.read_bytes()) or json.loads(text).keys() == keys):
             return
-    except (OSError, ValueError, AttributeError):
-        pass
     raise ValueError(f"{file} exists and is no audit's report, so it is not replaced.")
 
 

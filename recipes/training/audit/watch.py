@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Generator
 from threading import get_ident
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,6 +18,11 @@ Observation = Generator[None, Any, None]
 _PASSES_FOR_A_STEP = 12
 _CALLS_WITHOUT_A_PASS = 2000
 _MOST_PHASES = 24
+
+
+def _inherited(kind: type, name: str) -> Callable[..., Any]:
+    """What a call would reach without the patch, which depends on the object's other bases."""
+    return lambda self, *args, **kwargs: getattr(super(kind, self), name)(*args, **kwargs)
 
 
 class Window:
@@ -90,7 +96,8 @@ class Watch:
         group: str = "",
     ) -> None:
         """Observe a function, but not the calls of it, or of its `group`, that it makes itself."""
-        original, key, inside = getattr(owner, name), group or (owner, name), self._inside
+        original = getattr(owner, name) if name in vars(owner) else _inherited(owner, name)
+        key, inside = group or (owner, name), self._inside
 
         def begin(args: Any, kwargs: Any) -> Observation | None:
             try:
@@ -124,6 +131,8 @@ class Watch:
             after(observation, result)
             return result
 
+        if isinstance(owner, ModuleType):  # pickle finds a function by these
+            observed.__module__, observed.__qualname__ = owner.__name__, name
         is_static = isinstance(vars(owner).get(name), staticmethod)
         self.patches.append(Patch(owner, name, staticmethod(observed) if is_static else observed))
 

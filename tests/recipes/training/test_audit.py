@@ -308,6 +308,17 @@ def test_a_lambda_in_the_copy_calls_the_copys_layers():
     assert ids(report) == [] and "samples-reach-each-other" in report.checked
 
 
+def test_what_it_wraps_can_still_be_pickled_and_inherited():
+    class Learnt(torch.utils.data.Dataset, nn.Module):
+        pass
+
+    with audit(quiet=True) as report:
+        assert pickle.loads(pickle.dumps(torch.save)) is torch.save
+        data = Learnt()
+        data.samples = nn.Parameter(torch.ones(2))
+    assert list(data.state_dict()) == ["samples"] and ids(report) == []
+
+
 def test_a_model_from_before_the_block_is_watched_too():
     model = copy.deepcopy(nn.Linear(8, 3))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

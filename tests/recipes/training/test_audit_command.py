@@ -150,11 +150,13 @@ def test_children_and_spawned_workers_give_one_report(tmp_path):
         (["page.ipynb"], "with audit():"),
         (["--steps", "0", "train.py"], "from 5 on"),
         (["--report", "train.py", "train.py"], "is no audit's report"),
+        (["--report", "pipe", "train.py"], "is no audit's report"),
         (["--report", "train.py/report.json", "train.py"], "cannot be written"),
     ],
 )
 def test_bad_usage_runs_nothing_and_loses_nothing(words, cause, tmp_path):
     (tmp_path / "train.py").write_text("print('ran')")
+    os.mkfifo(tmp_path / "pipe")
     done = python(tmp_path, "-m", audit.__name__, *words)
     assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr
     assert (tmp_path / "train.py").read_text() == "print('ran')"
