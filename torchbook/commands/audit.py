@@ -1,16 +1,13 @@
 """`torchbook audit`."""
 
 import contextlib
-import traceback
 
 
 def _explain(error: BaseException) -> str:
     with contextlib.suppress(Exception):  # a failure here would cost the script its report
-        from torchbook.why.answers import explain
-        from torchbook.why.layout import as_text
+        from torchbook.why.layout import hint_for
 
-        for answer in explain("".join(traceback.format_exception(error)))[:1]:
-            return f"Torchbook: {as_text(answer, answer.known.topic, with_example=False)}"
+        return hint_for(error, with_example=False)
     return ""
 
 

@@ -1,8 +1,9 @@
 """An answer as text, for a terminal or for the hint under a notebook's cell."""
 
 import textwrap
+import traceback
 
-from torchbook.why.answers import Answer
+from torchbook.why.answers import Answer, explain
 from torchbook.why.tracebacks import Frame
 
 _WIDTH, _MARGIN, _LONGEST_QUOTE = 100, 9, 300
@@ -62,3 +63,10 @@ def as_text(answer: Answer, page: str, *, with_example: bool = True) -> str:
         for number, line in enumerate(block)
     ]
     return "\n".join([f"{answer.id} ({EVIDENCE[answer.evidence]})", *lines])
+
+
+def hint_for(error: BaseException, *, with_example: bool = True) -> str:
+    """The best answer to an exception, to show below it, or nothing."""
+    for answer in explain("".join(traceback.format_exception(error)))[:1]:
+        return f"Torchbook: {as_text(answer, answer.known.topic, with_example=with_example)}"
+    return ""

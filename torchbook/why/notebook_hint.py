@@ -2,11 +2,9 @@
 
 import contextlib
 import html
-import traceback
 from typing import Any
 
-from torchbook.why.answers import explain
-from torchbook.why.layout import as_text
+from torchbook.why.layout import hint_for
 
 _EVENT = "post_run_cell"
 
@@ -19,8 +17,7 @@ def _add_hint(result: Any) -> None:
     with contextlib.suppress(Exception):  # a failure here would bury the reader's own
         from IPython.display import display
 
-        for answer in explain("".join(traceback.format_exception(error)))[:1]:
-            text = f"Torchbook: {as_text(answer, answer.known.topic)}"
+        if text := hint_for(error):
             markup = f"<blockquote><pre>{html.escape(text)}</pre></blockquote>"
             display({"text/plain": text, "text/html": markup}, raw=True)
 

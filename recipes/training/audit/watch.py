@@ -136,8 +136,8 @@ class Watch:
         is_static = isinstance(vars(owner).get(name), staticmethod)
         self.patches.append(Patch(owner, name, staticmethod(observed) if is_static else observed))
 
-    def hook(self, handle: Any, *tables: Any) -> None:
-        self.patches.append(Hook(handle, *tables))
+    def hook(self, handle: Any) -> None:
+        self.patches.append(Hook(handle))
 
     def after_import(self, name: str, action: Callable[[Any], None]) -> None:
         def attempt(module: Any) -> None:

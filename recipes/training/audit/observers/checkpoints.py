@@ -49,6 +49,7 @@ class Checkpoints:
         self.taken: ByIdentity[_Taken] = ByIdentity()
         """For the first trained tensor of each `state_dict`."""
         self.times_taken: Counter[Place | None] = Counter()
+        self.chosen: dict[Place | None, bool] = {}
         self.loads: list[_Load] = []
         """Since the last step."""
         scene.watch.wrap(nn.Module, "state_dict", "checkpoints", self._take)
@@ -66,14 +67,20 @@ class Checkpoints:
         for name, tensor in weights_of(module):
             weight = self.scene.weights.get(tensor)
             if weight and weight.holders and tensor.requires_grad and name in state:
-                is_chosen = is_conditional() or "best" in " ".join(names_assigned()).lower()
-                taken = _Taken(here(), {one: one.steps for one in weight.holders}, is_chosen)
+                is_chosen = self._is_chosen(place := here())
+                taken = _Taken(place, {one: one.steps for one in weight.holders}, is_chosen)
                 self.taken.set(state[name], taken)
                 self.times_taken[taken.place] += 1
                 if is_chosen and self.times_taken[taken.place] <= 100:
                     self.scene.is_curious = True  # to see a detach() or a cpu() that follows
                     self.scene.refresh()
                 break
+
+    def _is_chosen(self, place: Place | None) -> bool:
+        """The source is read once for each line, as an average may take a state_dict every step."""
+        if place not in self.chosen:
+            self.chosen[place] = is_conditional() or "best" in " ".join(names_assigned()).lower()
+        return self.chosen[place]
 
     def _follow_alias(self, op: Operation) -> None:
         taken = self.taken.get(op.inputs[0]) if op.inputs else None

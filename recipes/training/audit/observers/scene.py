@@ -129,9 +129,10 @@ class Scene:
             tensor.grad_fn.register_prehook(hook)
 
     def weight(self, tensor: Tensor) -> Weight:
+        if known := self.weights.get(tensor):
+            return known
         shape = tuple(tensor.shape)
-        known = self.weights.get(tensor)
-        return known or self.weights.set(tensor, Weight(f"a parameter of shape {shape}", shape))
+        return self.weights.set(tensor, Weight(f"a parameter of shape {shape}", shape))
 
     def layer(self, module: nn.Module) -> Layer:
         return self.layers.get(module) or self.layers.set(module, Layer(type(module).__name__))

@@ -1,6 +1,5 @@
 """Replacements that can be taken back, and put in again."""
 
-from collections.abc import MutableMapping
 from typing import Any
 
 
@@ -27,10 +26,10 @@ class Patch:
 class Hook:
     """One of torch's global hooks, given the handle that registering it returned."""
 
-    def __init__(self, handle: Any, *more: MutableMapping[int, Any]) -> None:
+    def __init__(self, handle: Any) -> None:
         tables = [ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
         self.id = handle.id
-        self.entries = [(table, table[self.id]) for table in (*tables, *more) if self.id in table]
+        self.entries = [(table, table[self.id]) for table in tables if self.id in table]
 
     def apply(self) -> None:
         for table, value in self.entries:
