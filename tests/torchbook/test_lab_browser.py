@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -60,7 +61,7 @@ def open_tab(folder):
             expect(tab.locator("body")).to_have_attribute(
                 "data-jp-theme-light", str(theme == "light").lower()
             )
-            wait_until_idle(tab)
+            wait_until_idle(tab, Path(path).name)
             return tab
 
         yield open_tab
@@ -70,9 +71,9 @@ def notebook(tab):
     return tab.locator(".jp-NotebookPanel").last
 
 
-def wait_until_idle(tab):
-    indicator = notebook(tab).locator(".jp-Notebook-ExecutionIndicator")
-    expect(indicator).to_have_attribute("data-status", "idle")
+def wait_until_idle(tab, name):
+    # The toolbar's indicator says idle before there is a kernel, and a narrow window folds it away.
+    expect(tab.get_by_title(f"Change kernel for {name}")).to_contain_text("| Idle")
     expect(notebook(tab).locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
 
 
@@ -147,7 +148,7 @@ def test_a_page_that_is_opened_stays_unedited_and_then_runs(open_tab, folder, tm
     laid = file.read_bytes()
     tab.get_by_role("link", name="Select the rows of a matrix with a mask").click()
     expect(notebook(tab).get_by_role("heading", name="What we want")).to_be_attached()
-    wait_until_idle(tab)
+    wait_until_idle(tab, file.name)
     figure = notebook(tab).locator(".jp-OutputArea-output img").first
     expect(figure).to_be_attached()
     tab.screenshot(path=tmp_path / "page.png")
@@ -166,7 +167,8 @@ def test_a_page_that_is_opened_stays_unedited_and_then_runs(open_tab, folder, tm
 
 def test_a_readers_model_is_found_reloaded_and_refused_in_view(open_tab, folder, tmp_path):
     (folder / "net.py").write_text(NET)
-    tab = open_tab("modules/module_and_parameter.ipynb", theme="dark")
+    name = "module_and_parameter.ipynb"
+    tab = open_tab(f"modules/{name}", theme="dark")
     outputs = notebook(tab).locator(".jp-OutputArea-output")
     errors = notebook(tab).locator('[data-mime-type="application/vnd.jupyter.stderr"]')
     type_in_first_cell(tab, 'model = "net.py:build"\nmax_rows = 40')
@@ -174,13 +176,13 @@ def test_a_readers_model_is_found_reloaded_and_refused_in_view(open_tab, folder,
         (folder / "parts.py").write_text(PARTS.format(layer))
         choose(tab, "Run", "runmenu:run-all")
         expect(outputs.get_by_text(f"{layer}.weight").or_(errors).first).to_be_attached()
-        wait_until_idle(tab)
+        wait_until_idle(tab, name)
         assert errors.all_inner_texts() == []
 
     type_in_first_cell(tab, 'model = "absent.py:build"\nmax_rows = 40')
     choose(tab, "Run", "runmenu:run-all")
     expect(errors.first).to_contain_text(f"{folder}/modules/absent.py and {folder}/absent.py")
-    wait_until_idle(tab)
+    wait_until_idle(tab, name)
     expect(errors.first).to_be_in_viewport()
     tab.wait_for_timeout(1000)  # nothing scrolls away again
     tab.screenshot(path=tmp_path / "refused.png")
