@@ -62,12 +62,14 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def users_frames() -> Iterator[FrameType]:
+    return (frame for frame in frames() if is_users(frame.f_code.co_filename))
+
+
 def here() -> Place | None:
     """The innermost line of the user's own code."""
-    for frame in frames():
-        if is_users(frame.f_code.co_filename):
-            return Place(frame.f_code.co_filename, frame.f_lineno)
-    return None
+    frame = next(users_frames(), None)
+    return Place(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def maker_of(thing: object) -> Place | None:
@@ -88,5 +90,4 @@ def caller_file() -> str:
 
 def call_path() -> tuple[int, ...]:
     """Tells apart the ways in which the user's code gets here."""
-    users = [frame for frame in frames() if is_users(frame.f_code.co_filename)]
-    return tuple([hash((id(frame.f_code), frame.f_lineno)) for frame in users])
+    return tuple([hash((id(frame.f_code), frame.f_lineno)) for frame in users_frames()])

@@ -13,7 +13,7 @@ from itertools import pairwise
 from types import FrameType
 from typing import Literal
 
-from .places import Place, frames, is_users
+from .places import Place, frames, is_users, users_frames
 
 Purpose = Literal["held out", "training", ""]
 _SUFFIX = "(set|loader|data|dataset|x|y|dl|ds|idx)?"
@@ -110,14 +110,14 @@ def _of_arguments(path: list[ast.AST]) -> tuple[set[Purpose], bool]:
     return found, passed
 
 
-def _users_frames() -> Iterator[FrameType]:
-    return (frame for frame in frames() if is_users(frame.f_code.co_filename))
+def _running_nodes() -> list[ast.AST]:
+    return next(map(_nodes_around, users_frames()), [])
 
 
 def purpose_of_arguments() -> Purpose:
     """Of the data that the user's running call was given. A caller's names outrank a helper's."""
     purpose: Purpose = ""
-    for frame in _users_frames():
+    for frame in users_frames():
         found, passed = _of_arguments(path := _nodes_around(frame))
         if len(found) == 1:
             purpose = found.pop()
@@ -152,26 +152,26 @@ def purpose_of_result() -> Purpose:
 
 def call_text() -> str:
     """The source of the user's running call."""
-    path = next(map(_nodes_around, _users_frames()), [])
+    path = _running_nodes()
     return next((ast.unparse(node) for node in reversed(path) if isinstance(node, ast.Call)), "")
 
 
 def names_assigned() -> set[str]:
     """What the user's running statement assigns to."""
-    path = next(map(_nodes_around, _users_frames()), [])
+    path = _running_nodes()
     return {name for node in path if isinstance(node, ast.Assign) for name in _names(node.targets)}
 
 
 def is_conditional() -> bool:
     """Whether the user's running statement is under an `if` that compares for less or more."""
-    path = next(map(_nodes_around, _users_frames()), [])
+    path = _running_nodes()
     tests = (inner for node in path if isinstance(node, ast.If) for inner in ast.walk(node.test))
     return any(isinstance(node, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for node in tests)
 
 
 def is_stepped_in_source() -> bool:
     """Whether the file that assigns the running call's result also has `NAME.step(`."""
-    path = next(map(_nodes_around, _users_frames()), [])
+    path = _running_nodes()
     names = names_assigned()
     return any(
         isinstance(node, ast.Call)

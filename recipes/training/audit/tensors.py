@@ -96,6 +96,10 @@ def weights_of(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
                 yield f"{prefix}.{name}" if prefix else name, tensor
 
 
+def held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model inside DDP, DataParallel or `torch.compile`."""
     while True:

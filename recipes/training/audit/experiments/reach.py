@@ -108,11 +108,10 @@ class Reach:
         model, place = self.call.model, place or self.call.site.place
         return Leak(place, question, model, change, through, is_mistake, module)
 
-    def _is_repeatable(self, before: list[Tensor]) -> bool:
+    def _require_repeatable(self, before: list[Tensor]) -> None:
         again = self._run(lambda tensor: tensor)[0]
         if any(a.shape != b.shape or difference(a, b) for a, b in zip(before, again, strict=True)):
             raise Refused("it gives another output each time")
-        return True
 
     def _samples(self, is_known: bool) -> Iterator[Leak | None]:
         main, count = self.main, len(self.main)
@@ -138,7 +137,8 @@ class Reach:
         change = after.shape == output.shape and difference(output[1:], after[1:])
         if not change:
             yield None
-        elif (trace.suspects or is_known) and self._is_repeatable(before):
+        elif trace.suspects or is_known:
+            self._require_repeatable(before)
             stop = next(iter(trace.suspects), None)
             yield self._leak("samples", change, stop, is_mistake=stop is not None)
 
@@ -175,8 +175,8 @@ class Reach:
         )
         for one, other in zip(map(pick, before), map(pick, after), strict=True):
             if one is not None and other is not None:
-                change = difference(one, other)
-                if change and self._is_repeatable(before):
+                if change := difference(one, other):
+                    self._require_repeatable(before)
                     return change, first_mixer_that_differs(first, second)
                 return 0.0, None
         return None

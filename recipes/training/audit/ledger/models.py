@@ -182,6 +182,11 @@ class Site:
     def evaluates(self) -> bool:
         return self.rounds > 0 and not (self.backpropagated or self.feeds_a_loss)
 
+    @property
+    def is_sampling(self) -> bool:
+        """It goes over the same inputs again and again, as MC dropout does."""
+        return self.repeats or self.passes_in_a_row > 2
+
 
 @dataclass(eq=False)
 class Model:

@@ -143,8 +143,8 @@ class Checkpoints:
 
     def _enter_failures(self) -> None:
         loads, self.loads = self.loads, []
+        sound = [one for one in loads if not one.failure]
         for position, load in enumerate(loads):
-            sound = [one for one in loads if not one.failure]
             is_retried = any(
                 load.layers & one.layers for one in loads[position:] if not one.failure
             )

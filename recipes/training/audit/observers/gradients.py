@@ -12,7 +12,15 @@ from ..ledger import Optimizer, Weight
 from ..ledger.gradients import Change, Norms
 from ..places import caller_file, here
 from ..purpose import is_filled_in_source
-from ..tensors import is_running_for_real, leaves_of, mark_of, norms_of, tensors_in, values_of
+from ..tensors import (
+    held_by,
+    is_running_for_real,
+    leaves_of,
+    mark_of,
+    norms_of,
+    tensors_in,
+    values_of,
+)
 from ..watch import Observation
 from .identity import ByIdentity
 from .scene import Operation, Scene
@@ -146,8 +154,7 @@ class Gradients:
         if self._follows():
             self.book.compare(self._norms())
             yield
-            held = (tensor for group in optimizer.param_groups for tensor in group["params"])
-            self.book.unscale(list(map(self.scene.weight, held)), self._norms())
+            self.book.unscale(list(map(self.scene.weight, held_by(optimizer))), self._norms())
 
     def _notice_reading(self, op: Operation) -> None:
         if op.name == "grad" and op.inputs and (weight := self.scene.weights.get(op.inputs[0])):

@@ -9,6 +9,7 @@ from torch.optim import optimizer as hooks
 from ..ledger import Optimizer
 from ..ledger.facts import Resumed
 from ..places import frames, here, maker_of
+from ..tensors import held_by
 from ..watch import Observation
 from .scene import Scene
 
@@ -55,7 +56,7 @@ class Optimizers:
 
     def _read_groups(self, optimizer: torch.optim.Optimizer, record: Optimizer) -> None:
         record.weights = []
-        for tensor in (one for group in optimizer.param_groups for one in group["params"]):
+        for tensor in held_by(optimizer):
             if not torch.nn.parameter.is_lazy(tensor):
                 record.weights.append(weight := self.scene.weight(tensor))
                 weight.trainable = tensor.requires_grad

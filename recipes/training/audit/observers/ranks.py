@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..ledger import Optimizer, Weight
 from ..ledger.facts import Drift
 from ..places import Place, here
-from ..tensors import sample_of, values_of, weights_of
+from ..tensors import held_by, sample_of, values_of, weights_of
 from ..watch import Observation
 from .scene import Call, Scene
 
@@ -78,8 +78,7 @@ class Ranks:
                 self.unsynchronised_at = call.site.place
 
     def _tensors(self, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-        held = [one for group in optimizer.param_groups for one in group["params"]]
-        named = ((self.scene.weight(one), one) for one in held[:_MOST_WEIGHTS])
+        named = ((self.scene.weight(one), one) for one in held_by(optimizer)[:_MOST_WEIGHTS])
         return {f"{w.name} {w.shape}": one for w, one in named if type(one) is nn.Parameter}
 
     def _before_step(self, optimizer: torch.optim.Optimizer, record: Optimizer) -> None:

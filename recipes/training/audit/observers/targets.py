@@ -13,7 +13,7 @@ from ..experiments.reach import NextToken
 from ..ledger import Model, facts
 from ..ledger.data import LabelRuns
 from ..ledger.gradients import Term
-from ..places import Place, frames, here, is_users
+from ..places import Place, here, users_frames
 from ..tensors import as_array, values_of
 from .losses import BINARY, CLASSIFYING, ELEMENTWISE_LOSSES
 from .scene import Call, Operation, Scene
@@ -34,7 +34,7 @@ def _end_token(call: Call) -> tuple[str, int] | None:
     token = getattr(next(configs, None), "eos_token_id", None)
     if type(token) is int:
         return "config.eos_token_id", token
-    for frame in (one for one in frames() if is_users(one.f_code.co_filename)):
+    for frame in users_frames():
         spaces = [frame.f_globals, vars(call.module)]
         holders = (
             v for space in spaces[:] for v in space.values() if not isinstance(v, ModuleType)

@@ -72,9 +72,8 @@ def evaluated_awake(ledger: Ledger) -> Iterator[Claim]:
         is_unswitched = site.in_train_mode or (model.trained_awake and not model.layer.eval_calls)
         if not (site.evaluates and is_unswitched and site.awake and _has_learnt(model)):
             continue
-        is_sampling = site.repeats or site.passes_in_a_row > 2
         is_sure = _is_validation(ledger, site) and not site.follows_train
-        if not is_sampling and (
+        if not site.is_sampling and (
             is_sure or (site.is_scored and not is_part_of_the_steps(ledger, site))
         ):
             absorbs = " BatchNorm also takes these batches into its statistics."
@@ -101,9 +100,7 @@ def deaf_dropout(ledger: Ledger) -> Iterator[Claim]:
     MC dropout repeats its input. A `training=True` that is written out is a note.
     """
     for model, site in ledger.sites():
-        is_sampled = any(
-            s.dropouts and (s.repeats or s.passes_in_a_row > 2) for s in model.sites.values()
-        )
+        is_sampled = any(one.dropouts and one.is_sampling for one in model.sites.values())
         for dropout in site.dropouts if site.evaluates and not is_sampled else []:
             yield Claim(
                 dropout.place,
