@@ -12,23 +12,54 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["decode", "encode", "generate"]
+__all__ = ["Cache", "decode", "encode", "generate"]
 
 Array = NDArray[Any]
 
 
-def _empty_past(session: Any, rows: int) -> dict[str, Array]:
-    past = {
-        one.name: np.zeros(
-            (rows, one.shape[1], 0, one.shape[3]),
-            np.float16 if one.type == "tensor(float16)" else np.float32,
-        )
-        for one in session.get_inputs()
-        if one.name.startswith("past_key_values.")
-    }
-    if not past:
-        raise ValueError("the file has no past_key_values inputs, so it keeps no cache")
-    return past
+class Cache:
+    """Feeds a decoder's `session` call after call, and keeps its keys and values in between.
+
+    `encoded` comes from `encode`. Raises ValueError if the file keeps no cache.
+    """
+
+    def __init__(self, session: Any, encoded: Mapping[str, Array] | None = None) -> None:
+        self._session, self._encoded = session, encoded or {}
+        self._declared = {one.name: one for one in session.get_inputs()}
+        self._past: dict[str, Array] = {}
+        self.feeds = {
+            name.replace("past_key_values", "present"): name
+            for name in self._declared
+            if name.startswith("past_key_values.")
+        }
+        """{output: the input that it becomes in the next call}"""
+        if not self.feeds:
+            raise ValueError("the file has no past_key_values inputs, so it keeps no cache")
+
+    def _empty(self, name: str, rows: int) -> Array:
+        one = self._declared[name]
+        dtype = {"tensor(float16)": np.float16, "tensor(double)": np.float64}.get(one.type)
+        return np.zeros((rows, one.shape[1], 0, one.shape[3]), dtype or np.float32)
+
+    def inputs(self, tokens: Array, mask: Array, first_position: int = 0) -> dict[str, Array]:
+        """What the file takes for the new `tokens`. `mask` covers the past and them.
+
+        Positions count from `first_position`, and padding takes up none.
+        """
+        positions = (mask.cumsum(1) - 1).clip(0)[:, -tokens.shape[1] :] + first_position
+        feed = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+        feed |= {"use_cache_branch": np.array([bool(self._past)]), **self._encoded}
+        feed |= self._past or {name: self._empty(name, len(tokens)) for name in self.feeds.values()}
+        return {name: feed[name] for name in self._declared}
+
+    def step(self, tokens: Array, mask: Array, first_position: int = 0) -> Array:
+        """The logits of the new `tokens`. `mask` and `first_position` are as for `inputs`."""
+        # The encoder's keys are computed once, and later calls return none.
+        names = [name for name in self.feeds if not (self._past and ".encoder." in name)]
+        feed = self.inputs(tokens, mask, first_position)
+        logits, *present = self._session.run(["logits", *names], feed)
+        self._past |= {self.feeds[name]: one for name, one in zip(names, present, strict=True)}
+        return np.asarray(logits)
 
 
 def encode(session: Any, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -65,18 +96,9 @@ def decode(
         raise ValueError(
             "a row ends in padding; pad on the left, so that new tokens follow its text"
         )
-    past, is_first = _empty_past(session, len(tokens)), True
-    names = [one.name for one in session.get_outputs()]
+    cache = Cache(session, encoded)
     while True:
-        positions = (mask.cumsum(1) - 1).clip(0)[:, -tokens.shape[1] :]  # padding takes up none
-        feed = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
-        feed |= {"use_cache_branch": np.array([not is_first]), **past, **(encoded or {})}
-        feed = {one.name: feed[one.name] for one in session.get_inputs()}
-        outputs = dict(zip(names, session.run(None, feed), strict=True))
-        for name in past:
-            if is_first or ".encoder." not in name:  # the encoder's keys are computed once
-                past[name] = outputs[name.replace("past_key_values", "present")]
-        tokens, is_first = outputs["logits"][:, -1:].argmax(-1), False
+        tokens = cache.step(tokens, mask)[:, -1:].argmax(-1)
         mask = np.concatenate([mask, np.ones_like(tokens)], 1)
         yield tokens[:, 0]
 

@@ -6,11 +6,11 @@
 Only `load_model` reads weights. Nothing here imports torch.
 """
 
+from ..replay import import_runtime
 from .axes import fix_axes, parse_sizes
 from .examples import example_inputs
 from .files import OnnxFileError, check_file, load_model, read_structure, refusal
 from .graphs import dataflow, operator_of, subgraphs, walk_nodes
-from .runtime import import_runtime
 from .summary import Summary, summarize
 from .values import Value, dtype_name, printable, text, value_of
 from .weights import Weight

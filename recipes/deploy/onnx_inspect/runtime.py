@@ -2,45 +2,24 @@
 
 import bisect
 import functools
-import os
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import onnx
+
+from ..replay import import_runtime, start_session
 
 _OLDEST = {"": 7, "ai.onnx": 7, "ai.onnx.ml": 1}
 _OLDEST_IR, _BEYOND_ANY = 3, 1000
 
 
-def import_runtime() -> Any:
-    """ONNX Runtime, whose official builds send telemetry unless told not to before they start.
-
-    It returns the module, with telemetry off unless ORT_DISABLE_TELEMETRY says otherwise. Raises
-    ModuleNotFoundError, with what to install, if it is missing.
-    """
-    quiet = os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1"
-    try:
-        import onnxruntime
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "ONNX Runtime is missing: pip install onnxruntime, or onnxruntime-gpu for CUDA"
-        ) from error
-    if quiet:
-        onnxruntime.disable_telemetry_events()  # for when it was imported earlier
-    return onnxruntime
-
-
 @functools.cache
 def _loads(ir_version: int, domain: str, opset: int) -> bool:
-    runtime = import_runtime()
     graph = onnx.parser.parse_graph("probe (float[1] x) => (float[1] y) { y = Identity(x) }")
     opsets = {"": 13} | {"" if domain == "ai.onnx" else domain: opset}
     imports = [onnx.helper.make_opsetid(*pair) for pair in opsets.items()]
     model = onnx.helper.make_model(graph, ir_version=ir_version, opset_imports=imports)
-    options = runtime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:
-        runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        start_session(model.SerializeToString(), intra_op_num_threads=1)
     except Exception:  # its exceptions share no base class
         return False
     return True
