@@ -4,7 +4,6 @@ timings = time_settings("model.onnx", {"x": x})
 session = open_session("model.onnx", min(timings, key=lambda one: timings[one].median))
 """
 
-# Needs from pip: onnxruntime
 import collections
 import json
 import math
@@ -19,7 +18,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from .onnx_inspect import import_runtime
+from .replay import start_session
 
 __all__ = [
     "Settings",
@@ -90,11 +89,10 @@ def open_session(file: File, settings: Settings, options: Any = None) -> Any:
     """
     if settings.threads < 1:
         raise ValueError(f"a session needs at least 1 thread, not {settings.threads}")
-    runtime = import_runtime()
-    options = options or runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = settings.threads, 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(settings.spinning)))
-    return runtime.InferenceSession(os.fspath(file), options, ["CPUExecutionProvider"])
+    config = {"session.intra_op.allow_spinning": int(settings.spinning)}
+    return start_session(
+        file, config=config, options=options, intra_op_num_threads=settings.threads
+    )
 
 
 def time_in_turn(
@@ -164,9 +162,10 @@ def slowest_nodes(
     if runs < 1:
         raise ValueError(f"a profile needs at least 1 run, not {runs}")
     with tempfile.TemporaryDirectory() as folder:
-        options = import_runtime().SessionOptions()
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session = open_session(file, Settings(1), options)
+        prefix = str(Path(folder, "profile"))
+        session = start_session(
+            file, intra_op_num_threads=1, enable_profiling=True, profile_file_prefix=prefix
+        )
         for _ in range(runs):
             session.run(None, dict(feed))
         events = json.loads(Path(session.end_profiling()).read_bytes())

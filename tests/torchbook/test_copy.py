@@ -194,3 +194,10 @@ def test_a_second_force_keeps_the_first_backup(copy, project):
 def test_the_destination_must_be_a_folder(copy, project):
     project.write_text("a file")
     assert "must be a folder" in copy("single", status=2)
+
+
+def test_the_size_is_stated_and_a_large_copy_names_the_import(book, copy):
+    assert "The copy is 1 file and 4 lines.\nWith " in copy("single")
+    assert "The copy is 5 files and 17 lines.\nWith " in copy("user")
+    add(book / "tensors/single.py", "pass\n" * 2000)
+    assert "import torchbook.recipes.deploy.user instead" in copy("user")

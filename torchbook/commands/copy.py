@@ -19,6 +19,9 @@ from torchbook.content.stamps import digest, stamp, unstamp
 from torchbook.errors import TorchbookError, UsageError
 from torchbook.files import RECIPES, write_atomically
 
+LARGE = 2000
+"""From so many lines on, an import serves most projects better than a copy."""
+
 
 class State(Enum):
     MISSING = "not copied yet"
@@ -115,9 +118,17 @@ def _apply(change: Change) -> str:
     return f"{'Wrote' if change.state is State.MISSING else 'Replaced'} {change.path}{kept}"
 
 
+def _say_how_large(recipe: Path, files: list[BundledFile]) -> None:
+    lines = sum(len(file.text.splitlines()) for file in files)
+    print(f"\nThe copy is {len(files)} file{'s' * (len(files) > 1)} and {lines:,} lines.")
+    if lines >= LARGE:
+        module = f"torchbook.recipes.{recipe.parent.name}.{recipe.stem}"
+        print(f"That is much to maintain. With Torchbook installed, import {module} instead.")
+
+
 def _say_what_to_install(name: str, files: list[BundledFile], destination: Path) -> None:
     needs = requirements(files)
-    print(f"\nWith {destination} on the path: import {name}")
+    print(f"With {destination} on the path: import {name}")
     if needs.packages:
         print("Install: pip install", *needs.packages)
     if "onnxruntime" in needs.packages + needs.optional_packages:
@@ -147,5 +158,6 @@ def main(arguments: argparse.Namespace) -> int:
         )
     for change in changes:
         print(_apply(change))
+    _say_how_large(recipe, files)
     _say_what_to_install(recipe.stem, files, destination)
     return 0

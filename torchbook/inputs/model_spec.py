@@ -110,7 +110,10 @@ def call_function(spec: str) -> Any:
 
 
 def load_pretrained(
-    spec: str, dtype: str = "float32", progress: Callable[[str], object] | None = None
+    spec: str,
+    dtype: str = "float32",
+    progress: Callable[[str], object] | None = None,
+    sentence_embedding: bool = True,
 ) -> Any:
     """Any MODEL as a `Pretrained`. A model by name gets examples from the book's own data."""
     import torch
@@ -128,6 +131,7 @@ def load_pretrained(
     sounds = [(samples / 2**15, rate) for rate, samples in recordings]
     try:
         options = {"dtype": getattr(torch, dtype), "progress": progress}
+        options["sentence_embedding"] = sentence_embedding
         return pretrained_models.load_pretrained(spec, photos=photos, sounds=sounds, **options)
     except (OSError, ValueError, ImportError) as error:
         raise InputError(str(error)) from error

@@ -9,6 +9,8 @@ from torchbook.inputs.model_spec import is_model_spec, is_pretrained, load_pretr
 from torchbook.worker.records import as_json
 from torchbook.worker.supervisor import Event, Job, Tell
 
+_EMBEDDING = "sentence_embedding"
+
 
 def _event(comparison: Any, notes: list[str]) -> Event:
     report = as_json(comparison := replace(comparison, notes=notes + comparison.notes))
@@ -48,6 +50,23 @@ def _compare_decoding(job: Job, tell: Tell) -> Event | None:
     return _event(comparison, pretrained.notes)
 
 
+def _models(specs: list[str], tell: Tell) -> dict[int, Any]:
+    """Each side that is a model. One by name has `sentence_embedding` if the other side has too."""
+    from torchbook.recipes.deploy.onnx_inspect import summarize
+
+    def load(spec: str, pools: bool) -> Any:
+        tell(None, "" if is_pretrained(spec) else f"loading {spec}")
+        return load_pretrained(spec, "float32", lambda message: tell(None, message), pools)
+
+    files = [summarize(_file_of(one)).require_usable() for one in specs if not is_model_spec(one)]
+    pools = all(any(one.name == _EMBEDDING for one in file.outputs) for file in files)
+    models = {n: load(spec, pools) for n, spec in enumerate(specs) if is_model_spec(spec)}
+    pooling = [n for n, loaded in models.items() if hasattr(loaded.model, _EMBEDDING)]
+    if len(models) == 2 and len(pooling) == 1 and is_pretrained(spec := specs[pooling[0]]):
+        models[pooling[0]] = load(spec, False)
+    return models
+
+
 def run(job: Job, tell: Tell) -> Event:
     tell(None, "importing torch")
     from torchbook.recipes.deploy.compare_models import compare_models, tensors_in
@@ -61,10 +80,9 @@ def run(job: Job, tell: Tell) -> Event:
     examples: list[Any] = []
     shapes: list[Any] = []
     preprocess, notes = None, list[str]()
-    for spec in job["sides"]:
-        tell(None, "" if is_pretrained(spec) else f"loading {spec}")
-        if is_model_spec(spec):
-            loaded = load_pretrained(spec, progress=lambda message: tell(None, message))
+    by_side = _models(job["sides"], tell)
+    for number, spec in enumerate(job["sides"]):
+        if loaded := by_side.get(number):
             model, own, preprocess = loaded.model, loaded.examples, preprocess or loaded.preprocess
             sides.append((model, own[0]))
             examples, notes = examples or own, notes + loaded.notes

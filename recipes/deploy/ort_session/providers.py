@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..onnx_inspect import import_runtime
+from ..replay import import_runtime, start_session
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-TENSORRT = "TensorrtExecutionProvider"
+CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 _LIBRARIES = {CUDA: "cuda", TENSORRT: "tensorrt"}
 # cuDNN may be opened only when a convolution runs.
 _PROBE = """<ir_version: 8, opset_import: ["": 13]>
@@ -105,7 +104,7 @@ def failure_of(provider: Provider) -> ProviderError | None:
     """Try the provider on a model that cannot be at fault."""
     model = onnx.parser.parse_model(_PROBE).SerializeToString()
     try:
-        probe = import_runtime().InferenceSession(model, None, provider.chain(), enable_fallback=0)
+        probe = start_session(model, provider.chain(), log_severity_level=2)
         if provider.name in probe.get_providers():
             probe.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
             return None

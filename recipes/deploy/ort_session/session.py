@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..onnx_inspect import import_runtime, refusal, summarize
+from ..onnx_inspect import refusal, summarize
+from ..replay import CPU, start_session
 from .binding import Binding, dtype_of
 from .feeds import FeedError, as_array, by_name, check_layouts, is_tensor, layout_of
-from .providers import CPU, ProviderError, failure_of, find_provider
+from .providers import ProviderError, failure_of, find_provider
 
 
 class Session:
@@ -38,33 +39,25 @@ class Session:
             raise ValueError(f"threads must be 1 or more, not {threads}.")
         self.summary = summarize(file).require_usable()
         self._provider = find_provider(provider, provider_options)
-        if options is None:
-            options = import_runtime().SessionOptions()
-            options.log_severity_level = 4  # errors arrive as exceptions
-        if threads:
-            options.intra_op_num_threads = threads
+        settings: dict[str, Any] = {"intra_op_num_threads": threads} if threads else {}
         if not cpu_nodes and self._provider.name != CPU:
-            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        self.raw = self._open(options)
+            settings["config"] = {"session.disable_cpu_ep_fallback": 1}
+        self.raw = self._open(options=options, **settings)
         self._overridable = [value.name for value in self.raw.get_overridable_initializers()]
         self._tensors = [value for value in self.summary.inputs if is_tensor(value)]
         self._outputs = [value.name for value in self.raw.get_outputs()]
         self._tie_axes = tie_axes
         self._last_accepted: object = None
 
-    def _open(self, options: Any) -> Any:
+    def _open(self, **settings: Any) -> Any:
         path, name = self.summary.path, self._provider.name
         try:
-            # Left on, the fallback also moves a session to the CPU at its first failed run.
-            raw = import_runtime().InferenceSession(
-                os.fspath(path), options, self._provider.chain(), enable_fallback=False
-            )
+            raw = start_session(path, self._provider.chain(), **settings)
         except Exception as error:  # its exceptions share no base class
             cause = f"ONNX Runtime cannot load it on {name}: {' '.join(str(error).split())}"
             raise failure_of(self._provider) or refusal(path, cause) from error
         if name not in raw.get_providers():
             raise failure_of(self._provider) or ProviderError(f"{name} dropped out for {path}.")
-        raw.disable_fallback()
         return raw
 
     @property

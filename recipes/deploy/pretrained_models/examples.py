@@ -33,11 +33,18 @@ class Preprocessor:
     arguments: frozenset[str]
     """Those that the model's forward has."""
     longest: int | None = None
+    prompt: str = ""
+    """Goes before each text."""
+    padding: str = "longest"
+
+    def _prompted(self, text: Any) -> Any:
+        return self.prompt + text if isinstance(text, str) else (self.prompt + text[0], *text[1:])
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Tensor]:
         if self.takes == "texts":
             options = {"truncation": bool(self.longest), "max_length": self.longest}
-            batch = self.tool(list(samples), padding=True, return_tensors="pt", **options)
+            texts = [self._prompted(sample) for sample in samples]
+            batch = self.tool(texts, padding=self.padding, return_tensors="pt", **options)
         elif self.takes == "photos":
             batch = self.tool([photo.convert("RGB") for photo in samples], return_tensors="pt")
         else:
@@ -50,10 +57,27 @@ class Preprocessor:
         return {name: value for name, value in batch.items() if name in self.arguments}
 
 
+@dataclass(frozen=True)
+class TextsAndPhotos:
+    """Makes one batch for a model such as CLIP, which scores each text against each photograph."""
+
+    texts: Preprocessor
+    photos: Preprocessor
+    takes: str = "texts and photos"
+
+    def __call__(self, texts: Sequence[str], photos: Sequence[Image.Image]) -> dict[str, Tensor]:
+        return self.texts(texts) | self.photos(photos)
+
+
 def batches(
-    preprocess: Preprocessor, photos: Sequence[Image.Image], sounds: Sequence[Sound]
+    preprocess: Preprocessor | TextsAndPhotos,
+    photos: Sequence[Image.Image],
+    sounds: Sequence[Sound],
 ) -> list[dict[str, Tensor]]:
     """Two batches of unlike sizes, so that axes which are equal by chance are not taken as tied."""
+    if isinstance(preprocess, TextsAndPhotos):
+        texts = batches(preprocess.texts, (), ())[::-1]
+        return [a | b for a, b in zip(texts, batches(preprocess.photos, photos, ()), strict=True)]
     samples: Sequence[Any] = {"texts": TEXTS, "photos": photos, "sounds": sounds}[preprocess.takes]
     if not samples:
         raise ValueError(f"this model takes {preprocess.takes}; pass some real ones")

@@ -105,5 +105,7 @@ def export_pretrained(
             return report if staging else replace(report, files=publish(report.files, path))
         files, kept = folder.stage(report.files, work)
         notes = [f"The folder keeps its own {', '.join(kept)}."] * bool(kept)
+        if folder.is_source and kept and hasattr(pretrained.model, "sentence_embedding"):
+            notes.append("That tokenizer may not cut or lower a text as encode does.")
         files = files if staging else publish_folder(files, path)
         return replace(report, files=files, notes=notes + report.notes)

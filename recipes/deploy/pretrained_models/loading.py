@@ -6,7 +6,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,10 @@ from torch import nn
 
 from ..compare_models import map_tensors
 from .checkpoints import check_weights
-from .examples import Preprocessor, Sound, batches, random_tokens
+from .encoding import compare_with_encode, tokenizer_for
+from .examples import Preprocessor, Sound, TextsAndPhotos, batches, random_tokens
+from .pooling import add_embedding
+from .sentences import Pipeline, read_pipeline
 from .sources import Source, from_the_hub, library
 
 Progress = Callable[[str], object]
@@ -33,8 +36,9 @@ class Pretrained:
 
     model: nn.Module
     examples: list[Any]
-    preprocess: Preprocessor | None = None
-    """Makes a batch from a list of texts, PIL images or (samples, rate) pairs."""
+    preprocess: Preprocessor | TextsAndPhotos | None = None
+    """Makes a batch from a list of texts, PIL images or (samples, rate) pairs. For a model such as
+    CLIP it takes two lists, of texts and of images."""
     companions: list[Any] = field(default_factory=list)
     """The config, tokenizer and processor, which a client needs beside the file."""
     notes: list[str] = field(default_factory=list)
@@ -76,26 +80,42 @@ def _is_sentence_encoder(source: Source) -> bool:
     )
 
 
-def _model(source: Source, dtype: torch.dtype, transformers: Any) -> tuple[Any, Any, list[str]]:
-    """The model, the record of its loading, and notes."""
-
-    def load(kind: Any) -> Any:
-        # A weight of another shape is refused later, by its name.
-        options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        with from_the_hub(source), _without_bars(transformers):
-            return source.load(kind, dtype=dtype, **options)
-
-    model, loading = load(_class_of(source, transformers))
+def _load(source: Source, kind: Any, dtype: torch.dtype, transformers: Any) -> tuple[Any, Any]:
+    """The model, and the record of its loading."""
+    # A weight of another shape is refused later, by its name.
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    with from_the_hub(source), _without_bars(transformers):
+        model, loading = source.load(kind, dtype=dtype, **options)
     if source.has("adapter_config.json"):  # the record would speak of the adapter alone
         raise ValueError(f"{source} has an adapter; merge it into the weights, or use FILE.py:FUNC")
+    return model, loading
+
+
+def _bare_model(
+    source: Source, dtype: torch.dtype, transformers: Any
+) -> tuple[Any, Any, list[str]]:
+    """What sentence-transformers pools, whichever class the config names."""
+    named, kind = _class_of(source, transformers), source.settings("config.json")["model_type"]
+    auto = "AutoModelForTextEncoding" if kind in ("t5", "mt5", "umt5") else "AutoModel"
+    model, loading = _load(source, getattr(transformers, auto), dtype, transformers)
+    missing = loading["missing_keys"]
+    if missing and all(key.startswith("pooler.") for key in missing):  # encode does not use it
+        model.pooler, loading["missing_keys"] = None, []
+    if named in (type(model), transformers.AutoModel):
+        return model, loading, []
+    model.config.architectures = [bare := type(model).__name__]
+    return model, loading, [f"Loaded as {bare}, without a head, as sentence-transformers does."]
+
+
+def _model(source: Source, dtype: torch.dtype, transformers: Any) -> tuple[Any, Any, list[str]]:
+    """The model, the record of its loading, and notes."""
+    model, loading = _load(source, _class_of(source, transformers), dtype, transformers)
     in_head = [
         key for key in loading["missing_keys"] if not key.startswith(model.base_model_prefix)
     ]
-    if not (in_head and model.base_model is not model and _is_sentence_encoder(source)):
-        return model, loading, []
-    model, loading = load(type(model.base_model))
-    model.config.architectures = [bare := type(model).__name__]
-    return model, loading, [f"Loaded as {bare}, without a head, as sentence-transformers does."]
+    if in_head and model.base_model is not model and _is_sentence_encoder(source):
+        return _bare_model(source, dtype, transformers)
+    return model, loading, []
 
 
 def _tokenizer(source: Source, config: Any, transformers: Any) -> Any:
@@ -139,7 +159,8 @@ def _preprocessor(model: Any, takes: str, tool: Any, pads_left: bool) -> Preproc
     if takes == "texts":
         tool.pad_token = tool.pad_token or tool.eos_token
         tool.padding_side = "left" if pads_left else tool.padding_side
-        positions = getattr(model.config, "max_position_embeddings", None)
+        config = model.config.get_text_config() if _has_two_towers(model) else model.config
+        positions = getattr(config, "max_position_embeddings", None)
         longest = positions and min(positions, tool.model_max_length)
     arguments = frozenset(inspect.signature(model.forward).parameters)
     arguments -= {"token_type_ids"} if model.can_generate() else set()
@@ -152,12 +173,81 @@ def _in_type(examples: list[Any], dtype: torch.dtype) -> list[Any]:
     )
 
 
+def _sentence_encoder(
+    source: Source, pipeline: Pipeline, dtype: torch.dtype, transformers: Any
+) -> Pretrained:
+    model, loading, notes = _bare_model(home := pipeline.transformer, dtype, transformers)
+    arguments = frozenset(inspect.signature(model.forward).parameters)
+    if not {"input_ids", "attention_mask"} <= arguments or "decoder_input_ids" in arguments:
+        kind = type(model).__name__
+        raise ValueError(f"{source} pools a {kind}, which is no text encoder; use FILE.py:FUNC")
+    if (tokenizer := _tools(home, "texts", model, transformers).get("texts")) is None:
+        raise OSError(f"{source} has no tokenizer.")
+    tokenizer, longest = tokenizer_for(pipeline, tokenizer, model.config)
+    companions = [copy.deepcopy(model.config), copy.deepcopy(tokenizer)]
+    model.config.use_cache = False
+    preprocess = Preprocessor("texts", tokenizer, arguments, longest, pipeline.prompt)
+    examples = batches(preprocess, (), ())
+    notes += check_weights(model.eval(), home, loading, examples[0])
+    add_embedding(model, pipeline.embedding)
+    with _without_bars(transformers):
+        notes += [compare_with_encode(source, model, preprocess), *pipeline.notes]
+    notes += [f"encode cuts a text at {longest} tokens, so tokenize with truncation."] * bool(
+        longest
+    )
+    return Pretrained(model, examples, preprocess, companions, notes)
+
+
+def _without_towers(model: Any, args: Any, output: Any) -> Any:
+    """Each tower's own output is nested in the model's, and no client reads it."""
+    if isinstance(output, tuple):
+        return output
+    return type(output)(**{name: one for name, one in output.items() if torch.is_tensor(one)})
+
+
+def _two_towers(
+    source: Source, model: Any, media: tuple[Any, Any], transformers: Any
+) -> Pretrained:
+    tools = {k: _tools(source, k, model, transformers).get(k) for k in ("texts", "photos")}
+    if tools["texts"] is None:
+        raise OSError(f"{source} has no tokenizer.")
+    companions = [copy.deepcopy(one) for one in (model.config, *tools.values())]
+    texts, photos = (_preprocessor(model, *tool, pads_left=False) for tool in tools.items())
+    notes = []
+    if model.config.model_type.startswith("siglip"):  # it pools the last position, padding or not
+        texts = replace(texts, padding="max_length")
+        notes.append(f"Pad each text to {texts.longest} tokens, as this model was trained.")
+    model.register_forward_hook(_without_towers)
+    examples = _in_type(batches(both := TextsAndPhotos(texts, photos), *media), model.dtype)
+    return Pretrained(model, examples, both, companions, notes)
+
+
+def _has_two_towers(model: Any) -> bool:
+    towers = (hasattr(model, f"get_{kind}_features") for kind in ("text", "image"))
+    return all(towers) and not model.can_generate()
+
+
 def _transformers_model(
-    name: str, dtype: torch.dtype, media: tuple[Any, Any], tell: Progress
+    name: str, dtype: torch.dtype, media: tuple[Any, Any], tell: Progress, pools: bool
 ) -> Pretrained:
     source, transformers = Source.named(name), library("transformers")
     tell(f"loading {source}" + ", and downloading what is not cached" * (not source.is_folder))
+    unknown = pools and source.cannot_tell("modules.json")
+    if pools and not unknown and (pipeline := read_pipeline(source)):
+        return _sentence_encoder(source, pipeline, dtype, transformers)
     model, loading, notes = _model(source, dtype, transformers)
+    if unknown:
+        notes.append(
+            "HF_HUB_OFFLINE is set, so it is not known whether the model has a modules.json. If it "
+            "is from sentence-transformers, this is its network alone, with no sentence_embedding."
+        )
+    with contextlib.suppress(OSError):  # only the note depends on it
+        if not pools and _is_sentence_encoder(source):
+            notes.append("This is the network alone, without the sentence_embedding of encode.")
+    if _has_two_towers(model):
+        made = _two_towers(source, model.eval(), media, transformers)
+        notes += check_weights(model, source, loading, made.examples[0])
+        return replace(made, notes=notes + made.notes)
     if (takes := _TAKES.get(str(model.main_input_name))) is None:
         raise ValueError(f"no example can be made for {model.main_input_name}; use FILE.py:FUNC")
     tools, generates = _tools(source, takes, model, transformers), model.can_generate()
@@ -201,6 +291,7 @@ def load_pretrained(
     photos: Sequence[Image.Image] = (),
     sounds: Sequence[Sound] = (),
     dtype: torch.dtype = torch.float32,
+    sentence_embedding: bool = True,
     progress: Progress | None = None,
 ) -> Pretrained:
     """Load `hf:OWNER/NAME`, `hf:FOLDER` or `timm:NAME`, in `dtype` whatever the checkpoint holds.
@@ -209,14 +300,20 @@ def load_pretrained(
     from built-in sentences, from `photos`, or from `sounds`, which are pairs of samples and their
     rate. `progress` is given messages while it loads.
 
+    A sentence-transformers model also returns what its `encode` gives, as a last output. With
+    `sentence_embedding=False` its modules are passed over, and it is the network alone.
+
     A model that is missing, gated, damaged or out of reach raises OSError, and one whose package is
     not installed ImportError. Raises ValueError for a `spec` of another form, for a model that
-    needs its repository's code, and for a checkpoint that does not fit where that matters.
+    needs its repository's code, for a checkpoint that does not fit where that matters, and for a
+    module or setting of sentence-transformers that the file could not follow.
     """
     source, _, name = spec.partition(":")
     if source not in ("hf", "timm") or not name:
         raise ValueError(
             f"a pretrained model is hf:OWNER/NAME, hf:FOLDER or timm:NAME, not {spec!r}"
         )
-    load = _transformers_model if source == "hf" else _timm_model
-    return load(name, dtype, (photos, sounds), progress or (lambda message: None))
+    media, tell = (photos, sounds), progress or (lambda message: None)
+    if source == "timm":
+        return _timm_model(name, dtype, media, tell)
+    return _transformers_model(name, dtype, media, tell, sentence_embedding)

@@ -4,9 +4,10 @@ import contextlib
 import importlib
 import json
 import os
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ class Source:
 
     name: str
     revision: str | None = None
+    subfolder: str = ""
 
     @classmethod
     def named(cls, text: str) -> "Source":
@@ -79,16 +81,25 @@ class Source:
 
     def load(self, kind: Any, **options: Any) -> Any:
         options |= {"revision": self.revision, "trust_remote_code": False}
+        options |= {"subfolder": self.subfolder} if self.subfolder else {}
         return kind.from_pretrained(self.name, **options)
 
     @cached_property
     def folder(self) -> Path:
         """Holds the config, and whatever else has been downloaded."""
         if self.is_folder:
-            return Path(self.name)
-        download = library("huggingface_hub").hf_hub_download
-        with from_the_hub(self):
-            return Path(download(self.name, "config.json", revision=self.revision)).parent
+            return Path(self.name, self.subfolder)
+        download = partial(library("huggingface_hub").hf_hub_download, revision=self.revision)
+        try:
+            with from_the_hub(self):
+                return Path(download(self.name, self._path("config.json"))).parent
+        except OSError:
+            with contextlib.suppress(Exception):  # its transformer may lie in a subfolder
+                return Path(download(self.name, self._path("modules.json"))).parent
+            raise
+
+    def _path(self, name: str) -> str:
+        return posixpath.join(self.subfolder, name)
 
     def has(self, name: str) -> bool:
         """Whether the file is there, once transformers has looked for it."""
@@ -96,7 +107,9 @@ class Source:
 
     def fetch(self, name: str) -> bool:
         """Whether the file exists. A hub that is out of reach is no sign that it does not."""
-        hub, place = library("huggingface_hub"), (self.name, name)
+        if self.has(name):  # this also brings the cache to the newest commit
+            return True
+        hub, place = library("huggingface_hub"), (self.name, self._path(name))
         if not self.is_folder and not hub.try_to_load_from_cache(*place, revision=self.revision):
             try:
                 with from_the_hub(f"{name} of {self}"):
@@ -105,6 +118,13 @@ class Source:
                 if _status_of(error) != HTTPStatus.NOT_FOUND:
                     raise
         return self.has(name)
+
+    def cannot_tell(self, name: str) -> bool:
+        """Whether HF_HUB_OFFLINE is set, and the cache does not know if there is such a file."""
+        hub, place = library("huggingface_hub"), (self.name, self._path(name))
+        if self.is_folder or not hub.constants.HF_HUB_OFFLINE:
+            return False
+        return not hub.try_to_load_from_cache(*place, revision=self.revision)
 
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file of the model's. Transformers would pass over a damaged one, or the code that

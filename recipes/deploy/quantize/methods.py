@@ -16,7 +16,8 @@ from onnx.helper import make_node
 from onnx.numpy_helper import from_array, to_array
 
 from ..onnx_export import quietly
-from ..onnx_inspect import import_runtime, load_model
+from ..onnx_inspect import load_model
+from ..replay import import_runtime, start_session
 
 Feeds = Callable[[], Iterator[dict[str, Any]]]
 """Gives the calibration data anew."""
@@ -62,15 +63,14 @@ def saturates(found: Collection[str]) -> bool:
 
 def prepare(source: Path, target: Path) -> list[Layer]:
     """Fold constants and BatchNorm into the weights, and give every node a name of its own."""
-    runtime = import_runtime()
-    options = runtime.SessionOptions()
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath, options.log_severity_level = str(target), 4
-    disabled = ["MatMulAddFusion"]  # its Gemm hides a layer from the weight-only quantiser
-    # Given a path, the runtime would leave the weights of a .data file there, and only name it.
-    whole = load_model(source).SerializeToString()
-    runtime.InferenceSession(whole, options, ["CPUExecutionProvider"], disabled_optimizers=disabled)
-    del whole
+    start_session(
+        # Given a path, the runtime would leave the weights of a .data file there, and only name it.
+        load_model(source).SerializeToString(),
+        # Its Gemm would hide a layer from the weight-only quantiser.
+        config={"optimization.disable_specified_optimizers": "MatMulAddFusion"},
+        graph_optimization_level=import_runtime().GraphOptimizationLevel.ORT_ENABLE_BASIC,
+        optimized_model_filepath=str(target),
+    )
     model = onnx.load(target)
     weights = {one.name: one for one in model.graph.initializer if one.data_type == one.FLOAT}
     layers, seen = [], set[str]()

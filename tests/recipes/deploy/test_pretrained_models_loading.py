@@ -75,7 +75,7 @@ def test_an_expert_that_the_examples_do_not_reach_may_not_be_missing(tmp_path):
 def test_a_sentence_encoder_needs_no_head(bert):
     rewrite(bert, without="classifier")
     (bert / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
-    loaded = load_pretrained(f"hf:{bert}")
+    loaded = load_pretrained(f"hf:{bert}", sentence_embedding=False)
     assert [type(loaded.model).__name__] == loaded.companions[0].architectures == ["BertModel"]
 
 
@@ -153,6 +153,7 @@ def test_every_file_comes_from_the_revision(saved, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     loaded = load_pretrained("hf:some/one@old")
+    assert "not known whether the model has a modules.json" in loaded.notes[0]
     config, tokenizer = loaded.companions
     assert (config.id2label[0], tokenizer.model_max_length) == ("old", 17)
     assert loaded.model.classifier.bias.tolist() == [1, 1]
