@@ -24,6 +24,20 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--check",
+        metavar="DIR",
+        type=_path,
+        help="also write a check to hand over: python DIR/check.py FILE.onnx needs no PyTorch",
+    )
+    parser.add_argument(
+        "--check-samples",
+        action="store_true",
+        help="let the check hold your own examples (default: made-up inputs only)",
+    )
+
+
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     parser = argparse.ArgumentParser(
         prog="torchbook",
@@ -161,6 +175,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         type=float,
         help="CPU seconds for each attempt (default: 40, and 600 for hf: and timm:)",
     )
+    _add_check(export)
     export.add_argument("--json", action="store_true", help="print the whole report as JSON")
 
     compare = command(
@@ -206,6 +221,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     quantize.add_argument(
         "--threads", metavar="N", type=int, help="time on this many (default: all that are free)"
     )
+    _add_check(quantize)
     quantize.add_argument("--json", action="store_true", help="print the whole report as JSON")
     return parser, list(commands.choices)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torchbook.errors import UsageError
 from torchbook.inputs.model_spec import dynamic_axes, is_pretrained, split_spec
+from torchbook.worker.checks import check_options, move_check_in
 from torchbook.worker.staging import move_in, staging
 from torchbook.worker.supervisor import supervise
 
@@ -84,6 +85,8 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
         dynamic_axes(words)
     if (arguments.dtype or arguments.fuse) and not by_name:
         raise UsageError("--dtype and --fuse are for hf: and timm: models.")
+    if arguments.check and arguments.dtype == "bfloat16":
+        raise UsageError("--check needs float32 or float16, because NumPy has no bfloat16.")
     exporters = ["legacy", "dynamo"] if by_name else ["dynamo", "legacy"]
     return {
         "dynamic": words,
@@ -93,6 +96,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
         "dtype": arguments.dtype or "float32",
         "exporters": [arguments.exporter] if arguments.exporter else exporters,
         "time_limit": limit,
+        **check_options(arguments),
     }
 
 
@@ -112,5 +116,7 @@ def main(arguments: argparse.Namespace) -> int:
     with staging(folder if is_folder else Path(os.path.realpath(output)).parent) as scratch:
         event = _run(job | {"scratch": str(scratch), "folder": str(folder)})
         move_in(event, folder)
+        if event["report"]["files"]:
+            move_check_in(job, scratch)
     print(json.dumps(event["report"], indent=2) if arguments.json else event["text"])
     return EXIT_STATUS[event["report"]["verdict"]]

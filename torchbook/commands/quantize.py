@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torchbook.errors import UsageError
 from torchbook.inputs.model_spec import is_model_spec
+from torchbook.worker.checks import check_options, move_check_in
 from torchbook.worker.staging import move_in, staging
 from torchbook.worker.supervisor import supervise
 
@@ -27,10 +28,12 @@ def main(arguments: argparse.Namespace) -> int:
     job = {name: getattr(arguments, name) for name in _PASSED_ON}
     job["options"] = {name: getattr(arguments, name) for name in ("goal", "time_limit", "threads")}
     job |= {"task": "quantize", "name": output.name, "folder": str(output.parent)}
+    job |= check_options(arguments)
     with staging(Path(os.path.realpath(output)).parent) as scratch:
         event = supervise(job | {"scratch": str(scratch)}, time.monotonic())
         if "lost" in event:
             raise UsageError(f"no file was written: the worker {event['lost']}.")
         move_in(event, output.parent)
+        move_check_in(job, scratch)
     print(json.dumps(event["report"], indent=2) if arguments.json else event["text"])
     return int(event["report"]["verdict"] != "verified")

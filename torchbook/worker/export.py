@@ -2,11 +2,32 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torchbook.errors import UsageError
 from torchbook.inputs.model_spec import call_spec, dynamic_axes, is_pretrained, load_pretrained
+from torchbook.worker.checks import require_room_for_check, with_check
 from torchbook.worker.records import final_event, staged_event
 from torchbook.worker.supervisor import Event, Job, Tell
+
+
+def _checked(
+    report: Any, model: Any, examples: list[Any], generates: bool, job: Job, tell: Tell
+) -> Any:
+    def write(folder: Path, **options: Any) -> Any:
+        from torchbook.recipes.deploy.hand_over import write_check, write_decoder_check
+        from torchbook.recipes.deploy.onnx_inspect import summarize
+
+        files = [file for file in report.files if file.suffix.lower() == ".onnx"]
+        options["conditions"] = report.conditions
+        # With axes of the user's own choice, even a decoder is exported without a cache.
+        takes = (value.name for value in summarize(files[-1]).inputs)
+        if generates and any(name.startswith("past_key_values.") for name in takes):
+            return write_decoder_check(model, examples[0], files, folder, **options)
+        options |= {"more_examples": examples[1:], "ranges": job["ranges"], "state": job["state"]}
+        return write_check(model, examples[0], files[0], folder, **options)
+
+    return with_check(report, job, tell, write)
 
 
 def _export(job: Job, tell: Tell) -> Event:
@@ -24,12 +45,16 @@ def _export(job: Job, tell: Tell) -> Event:
         )
     output, staging = Path(job["output"]), Path(job["scratch"], "staged")
     destination_of(output)  # a link that may not be followed should not wait for the export
+    require_room_for_check(job)
     if is_pretrained(job["model"]):
         pretrained = load_pretrained(
             job["model"], job["dtype"], lambda message: tell(None, message)
         )
         report = export_pretrained(
             pretrained, output, staging=staging, fused=job["fuse"], **options
+        )
+        report = _checked(
+            report, pretrained.model, pretrained.examples, pretrained.generates, job, tell
         )
         if report.files and output == Path(job["folder"]):
             return final_event(replace(report, files=publish_folder(report.files, output)))
@@ -38,6 +63,7 @@ def _export(job: Job, tell: Tell) -> Event:
         report = verified_export(
             model, example, staging / output.name, more_examples=more, **options
         )
+        report = _checked(report, model, [example, *more], False, job, tell)
     return staged_event(report, Path(job["folder"]))
 
 

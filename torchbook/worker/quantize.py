@@ -1,5 +1,6 @@
 """The worker's part of `torchbook quantize`."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torchbook.inputs.model_spec import (
     load_function,
     load_pretrained,
 )
+from torchbook.worker.checks import require_room_for_check, with_check
 from torchbook.worker.records import staged_event
 from torchbook.worker.supervisor import Event, Job, Tell
 
@@ -33,6 +35,14 @@ def _are_classes(model: Any) -> bool | None:
     return problem and problem == "single_label_classification"
 
 
+def _keeping_first(examples: Iterable[Any], first: list[Any]) -> Iterator[Any]:
+    """The data is read only once, and the check needs one batch of it."""
+    for example in examples:
+        if not first:
+            first.append(example)
+        yield example
+
+
 def run(job: Job, tell: Tell) -> Event:
     tell(None, "importing torch")
     from torchbook.recipes.deploy.onnx_export import destination_of
@@ -41,9 +51,10 @@ def run(job: Job, tell: Tell) -> Event:
     from torchbook.recipes.deploy.quantize import Report, quantize, source_lines
 
     destination_of(Path(job["folder"], job["name"]))  # a bad link should not wait for the search
+    require_room_for_check(job)
     spec, budget, scratch = job["model"], _budget(job), Path(job["scratch"])
     source, locate, preprocess = Path(spec).expanduser(), None, None
-    notes, are_classes = [], None
+    notes, conditions, are_classes = [], [], None
     if is_model_spec(spec):
         loaded = load_pretrained(spec, progress=lambda message: tell(None, message))
         if loaded.generates and loaded.model.config.is_encoder_decoder:
@@ -56,12 +67,14 @@ def run(job: Job, tell: Tell) -> Event:
         if exported.verdict == "refused":
             return staged_event(Report("refused", findings=exported.findings), Path(job["folder"]))
         are_classes = _are_classes(loaded.model)
-        notes = loaded.notes + [f"The file checks that {one}." for one in exported.conditions]
+        conditions = exported.conditions
+        notes = loaded.notes + [f"The file checks that {one}." for one in conditions]
         locate = source_lines(loaded.model, loaded.examples[0])
     shapes = [one.shape for one in summarize(source).require_usable().inputs[:1] if one.shape]
+    first: list[Any] = []
     report = quantize(
         source,
-        stream_examples(job["examples"], shapes, preprocess),
+        _keeping_first(stream_examples(job["examples"], shapes, preprocess), first),
         scratch / "staged" / job["name"],
         budget=budget,
         are_classes=are_classes,
@@ -69,4 +82,12 @@ def run(job: Job, tell: Tell) -> Event:
         progress=lambda message: tell(None, message),
         **job["options"],
     )
-    return staged_event(replace(report, notes=report.notes + notes), Path(job["folder"]))
+
+    def write(folder: Path, **options: Any) -> Any:
+        from torchbook.recipes.deploy.hand_over import write_quantized_check
+
+        files = source, first[0], report.files[0], folder
+        return write_quantized_check(*files, conditions=conditions, **options)
+
+    report = with_check(replace(report, notes=report.notes + notes), job, tell, write)
+    return staged_event(report, Path(job["folder"]))

@@ -12,7 +12,8 @@ from .eager import Eager, shallow_twin
 from .examples import split_example
 from .file_probes import as_inputs, axes_of, file_probes, made_up_examples, types_of, unvaried_axes
 from .free_axes import FreeAxes, find_axes
-from .judge import Close, Fault, Judge, Judgement, Measurement, Witness, is_weak
+from .graphs import usage_of
+from .judge import Close, Fault, Judge, Judgement, Measurement, Witness, bounds_of, is_weak
 from .locate import Layer, locate
 from .loops import Feeds, Loop, carry
 from .obstacles import not_finite, require_values
@@ -27,10 +28,11 @@ from .places import (
     place_of_lines,
 )
 from .probes import Probe, ProbeMaker, Ranges
+from .recording import Recording, digest_of
 from .signature import DynamicAxes, Signature, Sizes, Tensors, outputs_of, sizes_of
 from .trees import Example, UnsupportedOutput, map_tensors, named_outputs, tensors_in
 from .values import Kind
-from .verification import Outcome, Result, Subject, Verification, verify
+from .verification import Outcome, Replayed, Result, Subject, Verification, replay, verify
 from .weights import differing_weights, require_shown
 
 __all__ = [
@@ -55,6 +57,8 @@ __all__ = [
     "Probe",
     "ProbeMaker",
     "Ranges",
+    "Recording",
+    "Replayed",
     "Result",
     "RunError",
     "Signature",
@@ -66,11 +70,13 @@ __all__ = [
     "Witness",
     "as_inputs",
     "axes_of",
+    "bounds_of",
     "carry",
     "causes_of",
     "compare_models",
     "current_place",
     "differing_weights",
+    "digest_of",
     "file_probes",
     "find_axes",
     "in_model_code",
@@ -84,6 +90,7 @@ __all__ = [
     "outputs_of",
     "place_of_error",
     "place_of_lines",
+    "replay",
     "require_shown",
     "require_values",
     "shallow_twin",
@@ -92,5 +99,6 @@ __all__ = [
     "tensors_in",
     "types_of",
     "unvaried_axes",
+    "usage_of",
     "verify",
 ]

@@ -266,6 +266,22 @@ class _Output:
         return text
 
 
+def bounds_of(expected: Tensors, seen: Iterable[Witness]) -> Tensors:
+    """How far each element of `expected` may differ, once all the witnesses `seen` are heard.
+
+    The bound is infinite where ties decide a whole number. An output whose shape they decide is
+    left out.
+    """
+    outputs = {name: _Output(name, one, one, None) for name, one in expected.items()}
+    for witness in (one for one in seen if len(one.outputs) == len(expected)):
+        for name, other in zip(expected, witness.outputs.values(), strict=True):
+            if other.shape != expected[name].shape and not witness.in_float64:
+                outputs.pop(name, None)
+            elif name in outputs:
+                outputs[name].widen(other, witness, 1.0)
+    return {name: output.bounds for name, output in outputs.items()}
+
+
 def layout_fault(expected: Tensors, actual: Tensors) -> Judgement | None:
     """What differs in the number, the shapes or the types of the outputs."""
     if len(actual) != len(expected):
