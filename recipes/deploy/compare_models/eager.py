@@ -2,10 +2,9 @@
 
 import contextlib
 import copy
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from unittest import mock
 
@@ -14,14 +13,14 @@ from torch import Tensor, nn
 
 from .closures import attributes_of, copy_with_closures
 from .judge import Witness
-from .locate import Recording, Step
-from .rounding import Disturbed, InFloat64, without_tf32
+from .locate import Step, StepWatch
+from .recording import Recording, digest_of
+from .rounding import TRIALS, Disturbed, InFloat64, without_tf32
 from .signature import Signature, Tensors, outputs_of
 from .trees import tensors_in
 from .usage import Usage, WritesToWeights, surveying
 
-TRIALS = 24
-KEPT_BYTES, _HEAVY_BYTES = 100_000_000, 20_000_000
+_HEAVY_BYTES = 20_000_000
 
 
 def _weights(model: nn.Module) -> Tensors:
@@ -73,14 +72,6 @@ def _plain_cond() -> Iterator[None]:
         yield
 
 
-def _digest(inputs: Tensors) -> bytes:
-    digest = hashlib.sha1(str([(t.shape, t.dtype) for t in inputs.values()]).encode())
-    for tensor in inputs.values():
-        flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-        digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.digest()
-
-
 class Eager:
     """Runs `model` on named tensors. Each run has a copy, so none sees what another one cached.
 
@@ -91,8 +82,7 @@ class Eager:
     def __init__(self, model: nn.Module, signature: Signature) -> None:
         self.signature, self._model = signature, shallow_twin(model)
         self._copies_weights, self._unused = False, set[str]()
-        self._kept: dict[tuple[bytes, int | None], Any] = {}
-        self._kept_bytes, self._has_gates = 0, False
+        self._recording, self._has_gates = Recording(), False
         self.reset_shared: Callable[[], object] = lambda: None
         """Puts back what all copies share, such as a cache in a global, before each new copy."""
 
@@ -156,16 +146,8 @@ class Eager:
             result = self.signature.call(model, copies)
         return {name: t.detach().cpu() for name, t in outputs_of(result, inputs).items()}
 
-    def _keep(self, key: tuple[bytes, int | None], value: Any) -> None:
-        size = sum(tensor.nbytes for tensor in tensors_in(value))
-        if self._kept_bytes + size < KEPT_BYTES:
-            self._kept[key], self._kept_bytes = value, self._kept_bytes + size
-
     def __call__(self, inputs: Tensors) -> Tensors:
-        key = _digest(inputs), None
-        if (outputs := self._kept.get(key)) is None:
-            self._keep(key, outputs := self.run(inputs))
-        return outputs
+        return self._recording.entry(digest_of(inputs), partial(self.run, inputs))
 
     def _witness(self, inputs: Tensors, trial: int) -> Witness:
         if trial < 0:
@@ -184,16 +166,14 @@ class Eager:
 
     def witnesses(self, inputs: Tensors) -> Iterator[Witness]:
         """A run in float64, and disturbed runs. Each is made only when it is asked for."""
-        digest = _digest(inputs)
+        digest = digest_of(inputs)
         for trial in self._trials():
-            if (witness := self._kept.get((digest, trial))) is None:
-                try:
-                    self._keep((digest, trial), witness := self._witness(inputs, trial))
-                except Exception:  # the model may check its own arithmetic; that excuses nothing
-                    continue
-            yield witness
+            try:
+                yield self._recording.entry((digest, trial), partial(self._witness, inputs, trial))
+            except Exception:  # the model may check its own arithmetic; that excuses nothing
+                continue
 
     def steps(self, inputs: Tensors) -> list[Step]:
         """Every tensor that the model computes, in order, with its module and line."""
-        self.run(inputs, recording := Recording())
-        return recording.steps
+        self.run(inputs, watch := StepWatch())
+        return watch.steps

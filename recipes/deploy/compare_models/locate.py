@@ -53,7 +53,7 @@ class Layer:
     """False also for a step that the candidate fused with a later one that it gets right."""
 
 
-class Recording(TorchFunctionMode):
+class StepWatch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []

@@ -18,16 +18,19 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ..onnx_inspect import import_runtime
+from ..onnx_inspect import OnnxFileError, load_graph, summarize
+from ..replay import import_runtime, start_session
 from .graphs import constants_of, disturb, has_gates, place_of, usage_of
 from .judge import Fault, Witness
 from .locate import Step
 from .places import Place
+from .rounding import TRIALS
 from .signature import Tensors, outputs_of
 from .trees import from_numpy
 from .usage import Usage
 
-TRIALS = 24
+_UNPACKED_BYTES = 500_000_000
+"""The runtime packs a copy of each matrix for speed. Beyond this size, memory matters more."""
 
 
 class RunError(RuntimeError):
@@ -39,16 +42,17 @@ class RunError(RuntimeError):
 
 
 def _open(source: str | bytes, literal: bool) -> Any:
-    runtime = import_runtime()
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4  # errors arrive as exceptions
-    options.enable_cpu_mem_arena = False  # or the largest probe's memory is held for good
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch runs next
-    if literal:
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_mem_reuse = False  # its plan trusts the shapes that the file records
+    # An arena would hold the largest probe's memory for good, and torch needs the cores next.
+    settings: dict[str, Any] = {"enable_cpu_mem_arena": False}
+    config = {"session.intra_op.allow_spinning": 0}
+    if literal:  # the plan for reusing memory trusts the shapes that the file records
+        level = import_runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings |= {"graph_optimization_level": level, "enable_mem_reuse": False}
+    with contextlib.suppress(OnnxFileError):  # the runtime will say what is wrong
+        if isinstance(source, str) and summarize(source).weight_bytes > _UNPACKED_BYTES:
+            config["session.disable_prepacking"] = 1
     try:
-        return runtime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        return start_session(source, config=config, **settings)
     except Exception as error:  # its exceptions share no base class
         raise RunError(f"ONNX Runtime cannot load the file: {error}") from error
 
@@ -137,7 +141,7 @@ class OnnxFile:
     def _model(self) -> ir.Model:
         if isinstance(self._source, bytes):
             return ir.serde.deserialize_model(onnx.load_from_string(self._source))
-        return ir.load(self._source, format="protobuf")
+        return load_graph(self._source)
 
     @cached_property
     def usage(self) -> Usage:

@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
+TRIALS = 24
+"""The most disturbed runs that are made for one input."""
 _WIDER = dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64)
 _WIDER[torch.complex64] = torch.complex128
 _EXACT = re.compile(

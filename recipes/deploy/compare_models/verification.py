@@ -1,5 +1,6 @@
-"""The one loop: run a reference and a candidate on each probe, and ask a judge."""
+"""The one loop: record a reference on each probe, replay a candidate, and ask a judge."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,8 +9,10 @@ from typing import Protocol
 
 from .judge import Close, Fault, Judge, Judgement, Measurement, Witness, is_weak
 from .probes import Probe
+from .recording import bytes_in
 from .signature import Tensors
 
+_ROUND_BYTES = 30_000_000
 Subject = Callable[[Tensors], Tensors]
 """Anything that runs on named tensors."""
 
@@ -109,26 +112,61 @@ def _without_undefined(expected: Tensors, actual: Tensors) -> Tensors:
     }
 
 
-def _result(reference: Reference, candidate: Subject, probe: Probe, judge: Judge) -> Result:
-    inputs = probe.make()
+@dataclass(frozen=True)
+class Replayed:
+    """What a reference and a candidate gave for one probe, or the errors that they raised."""
+
+    probe: Probe
+    expected: Tensors | Exception
+    actual: Tensors | Exception | None
+
+    def judged(self, reference: Reference, judge: Judge) -> Result:
+        """The result. `judge` has `reference` record as many witnesses as it needs."""
+        probe, expected, actual = self.probe, self.expected, self.actual
+        if isinstance(expected, Exception) or actual is None:
+            note = f"the reference raises {type(expected).__name__}"
+            return Result(probe, Outcome.DROPPED, Judgement(note=note))
+        if isinstance(actual, Exception):
+            judgement = Judgement((), getattr(actual, "fault", Fault.RUNTIME), str(actual))
+        else:
+            if probe.foreign and len(actual) == len(expected):
+                actual = _without_undefined(expected, actual)
+            seen = (replace(one, usual=probe.usual) for one in reference.witnesses(probe.make()))
+            judgement = judge(expected, actual, seen)
+        outcome = Outcome.FAILED if judgement.fault else Outcome.MATCHED
+        return Result(probe, outcome, judgement, is_weak(expected) or judgement.open_share > 0.9)
+
+
+def _answer(subject: Subject, inputs: Tensors, may_raise: bool = True) -> Tensors | Exception:
     try:
-        expected = reference(inputs)
-    except Exception as error:
-        if probe.kind is None:
-            raise
-        note = f"the reference raises {type(error).__name__}"
-        return Result(probe, Outcome.DROPPED, Judgement(note=note))
-    try:
-        actual = candidate(inputs)
+        return subject(inputs)
     except Exception as error:  # runtimes' exceptions share no base class
-        judgement = Judgement((), getattr(error, "fault", Fault.RUNTIME), str(error))
-    else:
-        if probe.foreign and len(actual) == len(expected):
-            actual = _without_undefined(expected, actual)
-        seen = (replace(witness, usual=probe.usual) for witness in reference.witnesses(inputs))
-        judgement = judge(expected, actual, seen)
-    outcome = Outcome.FAILED if judgement.fault else Outcome.MATCHED
-    return Result(probe, outcome, judgement, is_weak(expected) or judgement.open_share > 0.9)
+        if not may_raise:
+            raise
+        return error.with_traceback(None)
+
+
+def replay(reference: Subject, candidate: Subject, probes: Iterable[Probe]) -> Iterator[Replayed]:
+    """Run `reference` and then `candidate` on `probes`, in rounds of growing length.
+
+    Only one side works at a time, so two large models need not fit the memory together. The first
+    rounds are short, as a caller may stop at the first failure. The reference's error on one of the
+    user's own examples is passed on.
+    """
+    waiting = iter(probes)
+    for length in (4**power for power in itertools.count()):
+        recorded, size = [], 0
+        for probe in itertools.islice(waiting, length):
+            expected = _answer(reference, inputs := probe.make(), probe.kind is not None)
+            recorded.append((probe, inputs, expected))
+            if (size := size + bytes_in([inputs, expected])) > _ROUND_BYTES:
+                break
+        if not recorded:
+            return
+        yield from [
+            Replayed(probe, one, None if isinstance(one, Exception) else _answer(candidate, inputs))
+            for probe, inputs, one in recorded
+        ]
 
 
 def verify(
@@ -143,4 +181,5 @@ def verify(
     A probe that the reference rejects is dropped, but on one of the user's own examples its error
     is passed on.
     """
-    return Verification(tuple(_result(reference, candidate, probe, judge) for probe in probes))
+    replayed = replay(reference, candidate, probes)
+    return Verification(tuple(one.judged(reference, judge) for one in replayed))

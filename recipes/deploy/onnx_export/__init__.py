@@ -8,16 +8,15 @@ source paths, and appears atomically.
 
 from .checked import export
 from .exporters import Exporter, quietly, to_onnx
-from .saving import (
+from .publishing import (
     NO_ROOM,
     destination_of,
     publish,
     published_paths,
-    save,
     staging_folder,
-    strip_source_paths,
     superseded_weights,
 )
+from .saving import save, save_anew, strip_source_paths
 
 __all__ = [
     "NO_ROOM",
@@ -28,6 +27,7 @@ __all__ = [
     "published_paths",
     "quietly",
     "save",
+    "save_anew",
     "staging_folder",
     "strip_source_paths",
     "superseded_weights",

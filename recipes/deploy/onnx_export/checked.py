@@ -13,7 +13,8 @@ from torch import nn
 from ..compare_models import DynamicAxes, Signature, sizes_of
 from ..onnx_compare import Example, compare
 from .exporters import OPSET, Exporter, to_onnx
-from .saving import publish, save, staging_folder
+from .publishing import publish, staging_folder
+from .saving import save
 
 
 def export(

@@ -2,6 +2,7 @@
 
 # Needs from pip: onnxscript
 import contextlib
+import importlib
 import io
 import logging
 import os
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import onnx_ir as ir
 import torch
@@ -92,14 +94,30 @@ def _legacy(
 ) -> ir.Model:
     named = dict(zip(options["input_names"], axes, strict=True))
     training = {module: module.training for module in flat.modules()}
-    with tempfile.TemporaryDirectory() as scratch:  # over 2 GB, it writes a file per weight
+    exporter: Any = importlib.import_module("torch.onnx._internal.torchscript_exporter.utils")
+    to_graph, weights = exporter._model_to_graph, dict[str, Tensor]()
+
+    def keeping_weights(*args: Any, **kwargs: Any) -> Any:
+        """Left to itself, the exporter would copy them all three times on their way to a file."""
+        result = to_graph(*args, **kwargs)
+        weights.update(result[1])
+        return result
+
+    options |= {"dynamo": False, "dynamic_axes": named, "export_params": False}
+    with tempfile.TemporaryDirectory() as scratch:  # over 2 GB, it writes a file per constant
         file = str(Path(scratch, "model.onnx"))
         try:
-            torch.onnx.export(flat, tensors, file, dynamo=False, dynamic_axes=named, **options)
+            with mock.patch.object(exporter, "_model_to_graph", keeping_weights):
+                torch.onnx.export(flat, tensors, file, **options)
         finally:
             for module, flag in training.items():  # it resets them all to the outermost one's
                 module.training = flag
-        return ir.external_data.load_to_model(ir.load(file))
+        model = ir.external_data.load_to_model(ir.load(file))
+    for value in [one for one in model.graph.inputs if one.name in weights]:
+        model.graph.inputs.remove(value)
+        value.const_value = ir.tensor(weights[str(value.name)].detach(), name=value.name)
+        model.graph.register_initializer(value)
+    return model
 
 
 def _declare(graph: ir.Graph, signature: Signature, outputs: list[str]) -> None:

@@ -1,28 +1,20 @@
-"""Clean an ONNX model, save it, and move it into place."""
+"""Write an ONNX model, one weight at a time, and without the paths of its source."""
 
-import contextlib
-import errno
-import glob
-import mmap
-import os
-import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from ...environment.scratch_beside import replacing, scratch_beside
+from ..onnx_inspect import field_head, load_graph
 
 SINGLE_FILE_BYTES = 1_900_000_000
 """Protocol buffers stop at 2 GiB; heavier weights go to a second file."""
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-"""The error numbers of a write that found no room."""
+_SMALL_BYTES, _PAGE = 1024, 4096
 _PARTS = ("graph", "functions", "node", "attribute", "g", "graphs", "initializer", "value_info")
-_IN_HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/")
 
 
 def _strip(message: Any) -> None:
@@ -44,95 +36,93 @@ def strip_source_paths(model: onnx.ModelProto) -> None:
     _strip(model)
 
 
+def _weights_name(path: Path) -> str:
+    """A name of its own, so that an older model beside it keeps working until it is replaced."""
+    return f"{path.name}.{uuid.uuid4().hex[:8]}.data"
+
+
+def _stored(weight: ir.TensorProtocol, file: Path, offset: int | None) -> ir.ExternalTensor:
+    shape, name = ir.Shape(weight.shape.numpy()), str(weight.name)
+    return ir.ExternalTensor(file.name, offset, weight.nbytes, weight.dtype, shape=shape, name=name)
+
+
+def _write_inline(proto: onnx.ModelProto, weights: dict[str, Any], path: Path) -> None:
+    """A message is a run of fields in any order, so the `weights` can follow the graph's others."""
+    light = [one for one in proto.graph.initializer if one.name not in weights]
+    proto.graph.ClearField("initializer")
+    proto.graph.initializer.extend(light)
+    heads, graph = [], proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    for name, one in weights.items():
+        head = onnx.TensorProto(name=name, dims=one.shape.numpy(), data_type=one.dtype)
+        start = head.SerializeToString() + field_head(head.RAW_DATA_FIELD_NUMBER, one.nbytes)
+        size = len(start) + one.nbytes
+        heads.append(field_head(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, size) + start)
+    size = len(graph) + sum(map(len, heads)) + sum(one.nbytes for one in weights.values())
+    imports = onnx.ModelProto(opset_import=proto.opset_import).SerializeToString()
+    proto.ClearField("opset_import")  # it comes last, so that a file which is cut off is unusable
+    with path.open("wb") as stream:
+        stream.write(proto.SerializeToString() + field_head(proto.GRAPH_FIELD_NUMBER, size) + graph)
+        for before, one in zip(heads, weights.values(), strict=True):
+            stream.write(before)
+            stream.write(one.tobytes())
+        stream.write(imports)
+
+
 def save(model: ir.Model | onnx.ModelProto, path: Path) -> list[Path]:
     """Write `model` to `path`, and return its files. A traced `ir.Model` loses its source paths.
 
     Weights too large for one file go into a second one beside it. The write is not atomic, so save
     into a `staging_folder` and then `publish`.
     """
-    graph = model if isinstance(model, ir.Model) else ir.serde.deserialize_model(model)
-    weights = [v.const_value for g in graph.graphs() for v in g.initializers.values()]
-    files = [path]
-    if sum(weight.nbytes for weight in weights if weight) >= SINGLE_FILE_BYTES:
-        # A name of its own, so that an older model beside it keeps working until it is replaced.
-        files.append(path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data"))
-        ir.save(graph, path, format="protobuf", external_data=files[1].name)
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-    else:
-        proto = ir.serde.serialize_model(model) if isinstance(model, ir.Model) else model
-    if isinstance(model, ir.Model):
+    whole = model if isinstance(model, ir.Model) else ir.serde.deserialize_model(model)
+    values = (value for graph in whole.graphs() for value in graph.initializers.values())
+    held = {value: value.const_value for value in values if value.const_value}
+    is_split = sum(weight.nbytes for weight in held.values()) >= SINGLE_FILE_BYTES
+    if isinstance(model, onnx.ModelProto) and not is_split:
+        onnx.save(model, path, "protobuf")
+        return [path]
+    files, offset = [path, *[path.with_name(_weights_name(path))] * is_split], 0
+    heavy = {
+        value: weight
+        for value, weight in held.items()
+        if (weight.nbytes > _SMALL_BYTES or isinstance(weight, ir.ExternalTensor))
+        and weight.dtype != ir.DataType.STRING
+        and (is_split or value.graph is whole.graph)
+    }
+    try:
+        for value, weight in heavy.items():
+            value.const_value = _stored(weight, files[-1], offset)
+            if is_split:
+                with files[1].open("ab") as stream:
+                    stream.writelines([weight.tobytes(), bytes(-weight.nbytes % _PAGE)])
+                    offset = stream.tell()
+        proto = ir.serde.serialize_model(whole)
+    finally:
+        for value, weight in heavy.items():
+            value.const_value = weight
+    if model is whole:
         strip_source_paths(proto)
-    path.write_bytes(proto.SerializeToString())
+    _write_inline(proto, {str(v.name): weight for v, weight in heavy.items() if not is_split}, path)
     return files
 
 
-def destination_of(path: str | os.PathLike[str]) -> Path:
-    """The file that a write to `path` replaces: for a symbolic link, what it points to.
+def save_anew(
+    files: list[Path],
+    path: Path,
+    edit: Callable[[ir.Model], ir.Model] = lambda model: model,
+    weights: str | None = None,
+) -> list[Path]:
+    """Write the `files` that `save` made to `path`, with an `edit` that changes no weight.
 
-    Raises PermissionError if that is in Hugging Face's cache, or if a link points to a read-only
-    file or to a file of another kind.
+    A second file is moved, and not copied. `weights` gives it that name.
     """
-    path, real = Path(path), Path(os.path.realpath(path))
-    if _IN_HUB_CACHE.search(real.as_posix()):
-        raise PermissionError(f"{path} leads into Hugging Face's cache; name another output")
-    if path.is_symlink() and os.path.lexists(real) and not real.is_dir():
-        # Tools such as DVC and git-annex link to read-only files, which they name by content.
-        is_alike = real.is_file() and real.suffix.lower() == path.suffix.lower()
-        if not (is_alike and real.stat().st_mode & 0o222):
-            kind = f"no writable {path.suffix} file"
-            raise PermissionError(f"{path} links to {real}, which is {kind}; name another output")
-    return real
-
-
-@contextlib.contextmanager
-def staging_folder(path: Path) -> Iterator[Path]:
-    """A temporary folder from which files can be renamed to `path`.
-
-    It is removed at the end of the `with` block, or by a later run if this one is killed. Raises
-    IsADirectoryError if `path` is a folder, and PermissionError as `destination_of` does.
-    """
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; name the ONNX file to write")
-    (real := destination_of(path)).parent.mkdir(parents=True, exist_ok=True)
-    with scratch_beside(real) as folder:
-        yield folder
-
-
-def _names(file: Path, name: str) -> bool:
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as view:
-        return view.find(os.fsencode(name)) >= 0
-
-
-def superseded_weights(path: Path) -> list[Path]:
-    """The weights that `save` wrote for the model now at `path`, if no other model reads them."""
-    real = path.resolve() if path.is_symlink() else path
-    patterns = (f"{glob.escape(name)}.{'[0-9a-f]' * 8}.data" for name in {path.name, real.name})
-    ours = [file for pattern in patterns for file in real.parent.glob(pattern)]
-    models = {m.resolve() for m in (real, *real.parent.glob("*.onnx*")) if m.is_file()}
-    models = {m for m in models if m.suffix != ".data" and m.stat().st_size}
-    return [
-        file for file in ours if {m for m in models if _names(m, file.name)} == {real.resolve()}
-    ]
-
-
-def published_paths(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:
-    """Where `publish` puts `files`. If `path` is a link, a model with weights is named by its
-    target, because a runtime looks for them beside the path that it is given."""
-    real = destination_of(path)
-    model = real if files[1:] and Path(path).is_symlink() else Path(path)
-    return [model, *(model.with_name(file.name) for file in files[1:])]
-
-
-def publish(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:
-    """Move the `files` that `save` wrote to `path`, and return their new paths.
-
-    The model is moved last, so an older one works until then. The weights that only the older one
-    read are removed. A symbolic link stays, and its target is replaced, as `destination_of` allows.
-    """
-    published, stale = published_paths(files, path), superseded_weights(Path(path))
-    for file, target in reversed(list(zip(files, published, strict=True))):
-        with replacing(target) as draft:
-            shutil.move(file, draft)
-    for file in {*stale} - {*published}:
-        file.unlink()
-    return published
+    model = edit(load_graph(files[0]))
+    if not files[1:]:
+        return save(model, path)
+    data = Path(shutil.move(files[1], path.with_name(weights or _weights_name(path))))
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(old := value.const_value, ir.ExternalTensor):
+            value.const_value = _stored(old, data, old.offset)
+    path.write_bytes(ir.serde.serialize_model(model).SerializeToString())
+    return [path, data]

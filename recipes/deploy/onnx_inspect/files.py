@@ -1,10 +1,12 @@
 """Open an ONNX file, or say why it cannot be used."""
 
+import functools
 import mmap
 import os
 import stat
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -14,7 +16,10 @@ from .impostors import identify
 from .runtime import version_problems
 from .values import printable
 from .weights import Weight, weight_of, weight_problems, weights_in
-from .wire import CutShort, parse_without_weights
+from .wire import NOT_LOADED, CutShort, parse_without_weights
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 File = str | os.PathLike[str]
 _IR_VERSION_KEY = b"\x08"
@@ -117,4 +122,24 @@ def load_model(file: File) -> onnx.ModelProto:
                 tensor.raw_data = data.read(weight.nbytes)
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
+    return model
+
+
+def load_graph(file: File) -> "ir.Model":
+    """The model in `file`, to edit. A weight is read each time that it is used, and never kept."""
+    import onnx_ir as ir
+
+    with Path(file).open("rb") as stream:
+        data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def read(start: int, end: int) -> ir.TensorProtocol:
+        return ir.serde.deserialize_tensor(onnx.TensorProto.FromString(data[start:end]))
+
+    model = ir.serde.deserialize_model(parse_without_weights(data, ("graph", "initializer")))
+    ir.external_data.set_base_dir(model.graph, Path(file).absolute().parent)
+    for value in model.graph.initializers.values():
+        stub = value.const_value
+        if isinstance(stub, ir.ExternalTensor) and str(stub.location).startswith(NOT_LOADED):
+            reader = functools.partial(read, *map(int, str(stub.location).split()[1:]))
+            value.const_value = ir.LazyTensor(reader, stub.dtype, stub.shape, name=stub.name)
     return model

@@ -5,7 +5,7 @@ its length. So a weight can be skipped without being read, and a cut-off file sa
 """
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import onnx
@@ -13,7 +13,8 @@ import onnx
 SMALL_BYTES = 1024
 """A tensor up to this size is kept, since shapes and axes are stored as tensors too."""
 NOT_LOADED = "#not-loaded"
-"""The external location of a skipped tensor. ONNX's checker does not look for names with `#`."""
+"""With the start and end of its message, this is the external location of a skipped tensor. ONNX's
+checker does not look for names with `#`."""
 
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 _TENSOR, _ATTRIBUTE = onnx.TensorProto.DESCRIPTOR, onnx.AttributeProto.DESCRIPTOR
@@ -79,12 +80,17 @@ def _light_tensor(data: Buffer, start: int, end: int) -> bytes:
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         tensor.data_location = onnx.TensorProto.EXTERNAL
         del tensor.external_data[:]
-        tensor.external_data.add(key="location", value=NOT_LOADED)
+        tensor.external_data.add(key="location", value=f"{NOT_LOADED} {start} {end}")
         tensor.external_data.add(key="length", value=str(skipped))
     return bytes(tensor.SerializeToString())
 
 
-def _light_message(data: Buffer, start: int, end: int, descriptor: Any) -> bytes:
+def field_head(number: int, length: int) -> bytes:
+    """What precedes the `length` bytes of a message's field of that `number`, on the wire."""
+    return _varint(number << 3 | _SIZED) + _varint(length)
+
+
+def _light_message(data: Buffer, start: int, end: int, descriptor: Any, only: Any) -> bytes:
     if descriptor is _TENSOR:
         return _light_tensor(data, start, end)
     pieces, copied = [], start
@@ -92,22 +98,18 @@ def _light_message(data: Buffer, start: int, end: int, descriptor: Any) -> bytes
         if descriptor is _ATTRIBUTE and number in _LISTS:
             break  # it holds no tensor, and a tree ensemble's lists have millions of entries
         field = last - content > SMALL_BYTES and descriptor.fields_by_number.get(number)
-        if field and field.message_type:
+        if field and field.message_type and (not only or field.name in only):
             try:
-                inner = _light_message(data, content, last, field.message_type)
+                inner = _light_message(data, content, last, field.message_type, only)
             except CutShort as error:  # inside a whole field, that is damage
                 raise ValueError(str(error)) from None
-            pieces += [
-                data[copied:first],
-                _varint(number << 3 | _SIZED),
-                _varint(len(inner)),
-                inner,
-            ]
+            pieces += [data[copied:first], field_head(number, len(inner)), inner]
             copied = last
     return b"".join([*pieces, data[copied:end]])
 
 
-def parse_without_weights(data: Buffer) -> onnx.ModelProto:
+def parse_without_weights(data: Buffer, only: Collection[str] = ()) -> onnx.ModelProto:
+    """With `only`, tensors are looked for in the fields of those names alone."""
     model = onnx.ModelProto()
-    model.ParseFromString(_light_message(data, 0, len(data), model.DESCRIPTOR))
+    model.ParseFromString(_light_message(data, 0, len(data), model.DESCRIPTOR, only))
     return model

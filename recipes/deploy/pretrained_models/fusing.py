@@ -5,9 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..compare_models import compare_models
+from ..kv_cache import Cache
 from ..onnx_export import publish, quietly, staging_folder
 from ..ort_threads import Settings, available_cpus, open_session, time_in_turn
 from ..verified_generation import compare_generation
@@ -19,13 +18,9 @@ _FASTER = 1.03
 def _feed(session: Any, example: dict[str, Any]) -> dict[str, Any]:
     """The example, and for a decoder an empty past."""
     feed = {name: tensor.numpy() for name, tensor in example.items()}
-    for one in session.get_inputs():
-        if one.name.startswith("past_key_values."):
-            shape = len(feed["input_ids"]), one.shape[1], 0, one.shape[3]
-            feed[one.name] = np.zeros(shape, np.float32)
-        elif one.name == "position_ids":
-            feed.setdefault(one.name, (feed["attention_mask"].cumsum(1) - 1).clip(0))
-    return {one.name: feed[one.name] for one in session.get_inputs()}
+    if all(one.name in feed for one in session.get_inputs()):
+        return {one.name: feed[one.name] for one in session.get_inputs()}
+    return Cache(session).inputs(feed["input_ids"], feed["attention_mask"])
 
 
 def _speedup(plain: Path, fused: Path, example: dict[str, Any]) -> tuple[float, float, float]:

@@ -1,10 +1,8 @@
-"""Build the chosen file's conditions into it, verify it once more, and report."""
+"""Report on the chosen file. If it needs a restriction, build that in and verify it again."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-
-import onnx_ir as ir
 
 from ..compare_models import (
     Fault,
@@ -16,13 +14,14 @@ from ..compare_models import (
     Verification,
 )
 from ..onnx_export import publish
-from .diagnosis.advice import is_whole_check, missing_ways, only_raises
+from ..onnx_inspect import load_graph
+from .diagnosis.advice import missing_ways, only_raises
 from .diagnosis.explain import brief, finding, untested_branch, unverified_axis, weak_reference
 from .report import ProbeResult, Report
 from .search import Choice
 from .sizes.conditions import Condition
 from .sizes.graph_edits import add_checks
-from .sizes.restriction import untested_assumptions
+from .sizes.restriction import stated_limits, untested_assumptions
 from .tracing.attempts import Attempts
 from .trials import Candidate, Trials
 
@@ -70,21 +69,6 @@ def _restrictions(
     return [*choice.conditions, *untested, *pins], findings
 
 
-def _stated_limits(candidate: Candidate, trials: Trials) -> list[Condition]:
-    """What the user asked for, by a range or by a check in the model."""
-    limits = [
-        condition
-        for condition in candidate.assumed
-        if condition.is_own
-        and is_whole_check(condition.place)
-        and all(condition.holds(probe.sizes) for probe in trials.probes)
-    ]
-    for axis, (low, high) in trials.maker.ranges.items():
-        limits += [Condition(f"{axis} <= {low - 1}", truth=False)] * (low > 1)
-        limits.append(Condition(f"{axis} <= {high}"))
-    return limits
-
-
 def _is_of_no_use(candidate: Candidate, trials: Trials, conditions: Sequence[Condition]) -> bool:
     """Whether its guards stop the example, or most inputs that are like it."""
     usual = [probe for probe in candidate.results if probe.kind in (None, Kind.LIKE)]
@@ -102,9 +86,10 @@ def conclude(choice: Choice, attempts: Attempts, loop: Loop | None, path: Path) 
     restrictions, findings = _restrictions(choice, candidate, attempts)
     missing = missing_ways(candidate.guards)
     findings = [*missing, *findings]
-    if conditions := list(dict.fromkeys(restrictions + _stated_limits(candidate, trials))):
-        trials.close()
-        add_checks(model := ir.load(candidate.files[0], "protobuf"), trials.signature, conditions)
+    conditions = [*restrictions, *stated_limits(candidate, trials), *candidate.checks]
+    conditions = list(dict.fromkeys(conditions))
+    if lacking := [one for one in conditions if one not in candidate.checks]:
+        add_checks(model := load_graph(candidate.files[0]), trials.signature, lacking)
         candidate = replace(candidate, files=attempts.store(model), results={})
         del model
     trials.failures(candidate)

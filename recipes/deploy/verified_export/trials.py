@@ -1,8 +1,9 @@
 """The eager model, its probes, and how each candidate file fares on them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
+from itertools import compress, islice
 from pathlib import Path
 
 from ..compare_models import (
@@ -18,7 +19,7 @@ from ..compare_models import (
     Ranges,
     Result,
     Tensors,
-    verify,
+    replay,
 )
 from .decisions.records import Guard
 from .sizes.conditions import Condition
@@ -41,6 +42,8 @@ class Candidate:
     """What the trace took for granted about sizes."""
     binding: Sequence[Condition] = ()
     """Those of them without which the file is wrong, whatever a probe shows."""
+    checks: Sequence[Condition] = ()
+    """The limits on sizes that the file tests."""
     guards: Sequence[Guard] = ()
     """The decisions on values that the file tests."""
     along: Callable[[Probe], OnnxFile] | None = None
@@ -66,6 +69,10 @@ class Trials:
     def _run(self, inputs: Tensors) -> Tensors:
         self.tell(None, "")
         return self.eager(inputs)
+
+    def _run_file(self, candidate: Candidate, inputs: Tensors) -> Tensors:
+        self.tell(candidate.exporter, "")
+        return self.file_of(candidate)(inputs)
 
     @property
     def probes(self) -> Sequence[Probe]:
@@ -94,26 +101,34 @@ class Trials:
             return lambda expected, actual, seen: Close()(expected, actual, islice(seen, 3))
         return Close()
 
+    def _verdicts(self, candidate: Candidate, probes: Sequence[Probe]) -> Iterator[bool]:
+        """Whether it fails on each. The probes that it has not met are replayed in rounds."""
+        new = (probe for probe in dict.fromkeys(probes) if probe not in candidate.results)
+        replayed = replay(self._run, partial(self._run_file, candidate), new)
+        for probe in probes:
+            while probe not in candidate.results:
+                one = next(replayed)
+                self.tell(candidate.exporter, "")
+                judge = self._judge(candidate, one.probe)
+                candidate.results[one.probe] = one.judged(self.eager, judge)
+            is_bound = all(one.holds(probe.sizes) for one in candidate.binding)
+            if candidate.results[probe].outcome is Outcome.MATCHED and not is_bound:
+                candidate.results[probe] = Result(probe, Outcome.FAILED, OFF_ITS_PATH)
+            is_failed = candidate.results[probe].outcome is Outcome.FAILED
+            yield is_failed and not candidate.stopped_by(probe)
+
     def fails(self, candidate: Candidate, probe: Probe) -> bool:
-        if probe not in candidate.results:
-            self.tell(candidate.exporter, "")
-            file, judge = self.file_of(candidate), self._judge(candidate, probe)
-            (candidate.results[probe],) = verify(self.eager, file, [probe], judge).results
-        result = candidate.results[probe]
-        if result.outcome is Outcome.MATCHED and not all(
-            c.holds(probe.sizes) for c in candidate.binding
-        ):
-            result = candidate.results[probe] = Result(probe, Outcome.FAILED, OFF_ITS_PATH)
-        return result.outcome is Outcome.FAILED and not candidate.stopped_by(probe)
+        return next(self._verdicts(candidate, [probe]))
 
     def failures(self, candidate: Candidate) -> list[Probe]:
-        return [probe for probe in self.probes if self.fails(candidate, probe)]
+        return list(compress(probes := self.probes, self._verdicts(candidate, probes)))
 
     def passes(self, candidate: Candidate) -> list[Probe]:
-        return [probe for probe in self.probes if not self.fails(candidate, probe)]
+        failures = set(self.failures(candidate))
+        return [probe for probe in self.probes if probe not in failures]
 
     def first_failure(self, candidate: Candidate, among: Iterable[Probe]) -> Probe | None:
-        return next((probe for probe in among if self.fails(candidate, probe)), None)
+        return next(compress(probes := list(among), self._verdicts(candidate, probes)), None)
 
     def is_flawless(self, candidate: Candidate) -> bool:
         return not self.first_failure(candidate, self.probes)

@@ -24,18 +24,16 @@ from ..compare_models import (
     Signature,
     Tensors,
     Verification,
-    carry,
     not_finite,
     verify,
 )
+from ..kv_cache import Cache, encode
 from .steps import BATCH, cache_in, limits_of, positions_for, positions_of, with_cache
 
 ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
 STEPS, CHUNK = 20, 128
 _LONG_WORK, _LONGEST, _WITHOUT_LIMIT = 1e11, 4200, 200
 """The long run has as many tokens as this many multiplications by weights pay for."""
-_TYPES = {"tensor(float16)": torch.float16, "tensor(bfloat16)": torch.bfloat16}
-_TYPES["tensor(double)"] = torch.float64
 
 
 @dataclass(frozen=True)
@@ -98,37 +96,14 @@ class StepByStep:
         )
 
     def __call__(self, run: Run) -> Tensors:
-        declared = {one.name: one for one in self.decoder.session.get_inputs()}
-        state = {
-            name: torch.zeros(len(run.tokens), one.shape[1], 0, one.shape[3]).to(
-                _TYPES.get(one.type, torch.float32)
-            )
-            for name, one in declared.items()
-            if name.startswith("past_key_values.")
-        }
-        feeds = {name.replace("past_key_values", "present"): name for name in state}
-        if self.encoder:
-            state["encoder_hidden_states"] = self.encoder(run.source)["last_hidden_state"]
-            state |= {f"encoder_{name}": tensor for name, tensor in run.source.items()}
-
-        def step(inputs: Tensors) -> Tensors:
-            outputs = self.decoder({n: tensor for n, tensor in inputs.items() if n in declared})
-            is_kept = bool(inputs["use_cache_branch"])
-            return {n: t for n, t in outputs.items() if not (is_kept and ".encoder." in n)}
-
-        calls = [
-            {
-                "input_ids": run.tokens[:, span],
-                "attention_mask": run.mask[:, : span.stop],
-                "position_ids": run.positions[:, span],
-                "use_cache_branch": torch.tensor([span.start > 0]),
-            }
-            for span in run.calls
-        ]
-        parts, judged = [], run.judged
-        for span, (_, outputs) in zip(run.calls, carry(step, feeds, state, calls), strict=True):
+        source = {name: tensor.numpy() for name, tensor in run.source.items()}
+        encoded = encode(self.encoder.session, source) if self.encoder else None
+        cache = Cache(self.decoder.session, encoded)
+        tokens, mask, judged, parts = run.tokens.numpy(), run.mask.numpy(), run.judged, []
+        for span in run.calls:
+            logits = cache.step(tokens[:, span], mask[:, : span.stop], run.first_position)
             places = judged[(judged >= span.start) & (judged < span.stop)]
-            parts.append(outputs["logits"][:, places - span.start])
+            parts.append(torch.from_numpy(logits)[:, places - span.start])
         return {"logits": torch.cat(parts, 1)[run.mask[:, judged].bool()]}
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 from torch import Tensor, nn
 
 from ..compare_models import shallow_twin
-from ..onnx_export import Exporter, publish, save, staging_folder
+from ..onnx_export import Exporter, publish, save, save_anew, staging_folder
+from ..onnx_inspect import load_graph
 from ..verified_export import ProbeResult, Report, verified_export
 from .decoding import DECODER, ENCODER, check_loop, greedy_run
 from .layout import merged, with_one_mask
@@ -21,9 +21,9 @@ def _assemble(reports: list[Report], folder: Path, name: str) -> list[list[Path]
     """Each model's files. An encoder is already as its clients need it."""
     folder.mkdir()
     if len(reports) == 1:
-        return [save(with_one_mask(ir.load(reports[0].files[0], "protobuf")), folder / name)]
-    decoder = merged(*(ir.load(report.files[0], "protobuf") for report in reports[1:]))
-    return [publish(reports[0].files, folder / ENCODER), save(decoder, folder / DECODER)]
+        return [save_anew(reports[0].files, folder / name, with_one_mask)]
+    decoder = merged(*(load_graph(report.files[0]) for report in reports[1:]))
+    return [save_anew(reports[0].files, folder / ENCODER), save(decoder, folder / DECODER)]
 
 
 def _joined(reports: list[Report]) -> Report:

@@ -26,7 +26,7 @@ class Session:
     def get_outputs(self):
         return named("logits", *(f"present.{side}" for side in self.sides))
 
-    def run(self, _, feed):
+    def run(self, names, feed):
         new = (feed["input_ids"] * (feed["position_ids"] + 1))[:, None, :, None]
         keys = np.concatenate([feed[f"past_key_values.{self.sides[0]}"], new], 2)
         total, cross = (keys[:, 0, :, 0] * feed["attention_mask"]).sum(1), []
@@ -34,7 +34,7 @@ class Session:
             is_cached = feed["use_cache_branch"][0]
             source = feed["past_key_values.0.encoder.key" if is_cached else self.more[0]]
             total, cross = total + source.ravel(), [source[:0] if is_cached else source]
-        return [np.eye(11)[total.astype(int) % 11][:, None], keys, *cross]
+        return [np.eye(11)[total.astype(int) % 11][:, None], keys, *cross][: len(names)]
 
 
 def plainly(prompt, count, offset=0):

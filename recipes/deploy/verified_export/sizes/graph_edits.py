@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ...compare_models import Probe, Signature
+from ...onnx_inspect import load_graph
 from .conditions import Condition
 
 
@@ -88,13 +89,13 @@ def files_in(tree: Fork | Path) -> list[Path]:
 
 def join(tree: Fork, signature: Signature) -> ir.Model:
     """One model that picks an export by its inputs' sizes. Equal weights are stored once."""
-    first = ir.load(files_in(tree)[0], format="protobuf")
+    first = load_graph(files_in(tree)[0])
     inputs = [ir.val(value.name, value.dtype, value.shape) for value in first.graph.inputs]
     model = ir.Model(ir.Graph(inputs, [], nodes=[], name="joined"), ir_version=first.ir_version)
     nodes, numbers = _SizeNodes(model.graph, signature), itertools.count()
 
     def leaf(file: Path, prefix: str) -> ir.Graph:
-        part = ir.load(file, format="protobuf")
+        part = load_graph(file)
         ir.convenience.replace_all_uses_with(list(part.graph.inputs), inputs)
         part.graph.inputs.clear()
         made = [value for node in part.graph.all_nodes() for value in node.outputs]

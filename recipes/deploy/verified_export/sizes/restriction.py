@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from ...compare_models import Probe
+from ..diagnosis.advice import is_whole_check
 from ..trials import Candidate, Trials
 from .boundaries import add_boundary, add_random, nearest_violations
 from .conditions import Condition
@@ -56,3 +57,18 @@ def untested_assumptions(
     asked = [one for one in asked if nearest_violations(trials.maker, one, example)]
     asked += [one for one in candidate.binding if candidate.exporter == "both"]
     return [condition for condition in asked if len(_admitted(tried, [condition])) == len(tried)]
+
+
+def stated_limits(candidate: Candidate, trials: Trials) -> list[Condition]:
+    """What the user asked for, by a range or by a check in the model."""
+    limits = [
+        condition
+        for condition in candidate.assumed
+        if condition.is_own
+        and is_whole_check(condition.place)
+        and all(condition.holds(probe.sizes) for probe in trials.probes)
+    ]
+    for axis, (low, high) in trials.maker.ranges.items():
+        limits += [Condition(f"{axis} <= {low - 1}", truth=False)] * (low > 1)
+        limits.append(Condition(f"{axis} <= {high}"))
+    return limits

@@ -12,8 +12,9 @@ from typing import Any
 import onnx_ir as ir
 import onnxscript
 
-from ...compare_models import OnnxFile, Probe
+from ...compare_models import OnnxFile, Probe, usage_of
 from ...onnx_export import Exporter, quietly, save
+from ...onnx_inspect import load_graph
 from ..decisions.deciding import Setting
 from ..decisions.evidence import holds_when_forced, unexported_decision
 from ..decisions.joining import join_paths, straight
@@ -24,8 +25,9 @@ from ..decisions.steps import share_weights
 from ..sizes.binding import binding_conditions
 from ..sizes.boundaries import add_boundary
 from ..sizes.conditions import Condition, Question, parse_condition
-from ..sizes.graph_edits import declare_output_shapes, share_tied_weights
-from ..trials import Candidate, Trials
+from ..sizes.graph_edits import add_checks, declare_output_shapes, share_tied_weights
+from ..sizes.restriction import stated_limits
+from ..trials import OPEN_FILE_BYTES, Candidate, Trials
 from .deadline import deadline
 from .settings import settings_to_try
 from .tracer import ExportFailure, Tracer
@@ -51,7 +53,7 @@ class Attempts:
     def store(self, model: ir.Model) -> list[pathlib.Path]:
         declare_output_shapes(model, self.trials.maker.output_shapes)
         share_tied_weights(model)
-        self.trials.close()  # a session holds a copy of the weights, and so does saving
+        self.trials.close()  # a session may hold a copy of the weights
         path = next(self._paths)
         path.parent.mkdir()
         return save(model, path)
@@ -83,9 +85,18 @@ class Attempts:
             return None
 
     def _offer(self, candidate: Candidate, model: ir.Model) -> Candidate:
-        self.candidates.append(replace(candidate, files=self.store(model), results={}))
+        trials = self.trials
         # A fault of the export's own shows only on one side of the file's own constants.
-        self.trials.maker.add_constants(self.trials.file_of(self.candidates[-1]).usage)
+        trials.maker.add_constants(usage_of(model))
+        # With its limits in from the start, a file that is right needs verifying only once.
+        if checks := stated_limits(candidate, trials) * (candidate.traced_at is trials.example):
+            add_checks(model, trials.signature, checks)
+        files = self.store(model)
+        if sum(file.stat().st_size for file in files) > OPEN_FILE_BYTES:
+            # The exporter's own copies, such as convolutions with their BatchNorm, can now go.
+            for name, stored in load_graph(files[0]).graph.initializers.items():
+                model.graph.initializers[name].const_value = stored.const_value
+        self.candidates.append(replace(candidate, files=files, checks=checks, results={}))
         return self.candidates[-1]
 
     def _alone(self, path: Path, model: ir.Model) -> OnnxFile:
