@@ -3,6 +3,7 @@
 # Needs from pip: tokenizers
 import importlib.util
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from .sentences import Pipeline
 from .sources import Source, library
 
 _TRIALS = (*TEXTS, "ÉCOLE, Straße and 東京!")
-_NO_LIMIT = 10**9
+_LONG, _NO_LIMIT = 512, 10**9
 
 
 def _lowering(tokenizer: Any, config: Any) -> Any:
@@ -53,6 +54,22 @@ def tokenizer_for(pipeline: Pipeline, tokenizer: Any, config: Any) -> tuple[Any,
     return tokenizer, longest
 
 
+def _long_text(tokens: int) -> str:
+    return " ".join(TEXTS * (tokens // 32 + 1))
+
+
+@torch.no_grad()
+def long_examples(model: Any, preprocess: Preprocessor) -> list[Any]:
+    """A text that has been cut, as the search for a model's limit may stop short of that length."""
+    longest = min(preprocess.longest or _LONG, _LONG)
+    example = replace(preprocess, longest=longest)([_long_text(longest)])
+    try:
+        model(**example)
+    except (RuntimeError, IndexError):  # the settings allow more than the model takes
+        return []
+    return [example]
+
+
 @torch.no_grad()
 def compare_with_encode(source: Source, model: Any, preprocess: Preprocessor) -> str:
     """Says what `sentence_embedding` was compared with. Raises ValueError if it differs."""
@@ -63,7 +80,7 @@ def compare_with_encode(source: Source, model: Any, preprocess: Preprocessor) ->
     unchecked = "sentence_embedding follows modules.json, and was not compared with encode"
     if not importlib.util.find_spec("sentence_transformers"):
         return f"{unchecked}: pip install sentence-transformers for that."
-    long = " ".join(TEXTS * (min(preprocess.longest or 0, 2**17) // 32 + 1))
+    long = _long_text(min(preprocess.longest or _LONG, 2**17))
     try:
         options = {"revision": source.revision, "model_kwargs": {"dtype": model.dtype}}
         theirs = library("sentence_transformers").SentenceTransformer(

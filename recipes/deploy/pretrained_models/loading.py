@@ -15,7 +15,7 @@ from torch import nn
 
 from ..compare_models import map_tensors
 from .checkpoints import check_weights
-from .encoding import compare_with_encode, tokenizer_for
+from .encoding import compare_with_encode, long_examples, tokenizer_for
 from .examples import Preprocessor, Sound, TextsAndPhotos, batches, random_tokens
 from .pooling import add_embedding
 from .sentences import Pipeline, read_pipeline
@@ -187,8 +187,8 @@ def _sentence_encoder(
     companions = [copy.deepcopy(model.config), copy.deepcopy(tokenizer)]
     model.config.use_cache = False
     preprocess = Preprocessor("texts", tokenizer, arguments, longest, pipeline.prompt)
-    examples = batches(preprocess, (), ())
-    notes += check_weights(model.eval(), home, loading, examples[0])
+    examples = batches(preprocess, (), ()) + long_examples(model.eval(), preprocess)
+    notes += check_weights(model, home, loading, examples[0])
     add_embedding(model, pipeline.embedding)
     with _without_bars(transformers):
         notes += [compare_with_encode(source, model, preprocess), *pipeline.notes]

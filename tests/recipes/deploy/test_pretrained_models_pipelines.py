@@ -112,7 +112,7 @@ def test_the_oldest_layout(model):
             module["type"] = "sentence_transformers.models." + module["type"].split(".")[-1]
 
     edit_modules(model, age)
-    assert assert_follows_encode(model).preprocess.longest == 9
+    assert assert_follows_encode(model).examples[-1]["input_ids"].shape == (1, 9)
 
 
 @pytest.mark.parametrize(
