@@ -41,7 +41,7 @@ class Verdict(NamedTuple):
 
     passed: bool
     lines: list[str]
-    shares: dict[str, float]
+    shares: list[float]
     """For each probe, its largest error as a share of what is allowed. Above 1, it fails."""
 
     def __str__(self) -> str:
@@ -259,17 +259,17 @@ def check(
     with tempfile.TemporaryDirectory() as scratch:
         profile = {"enable_profiling": name != CPU, "profile_file_prefix": f"{scratch}/profile"}
         files, sessions = _open(facts, Path(file), (name, dict(options or {})), **profile)
-        results = {probe["name"]: judge_probe(sessions, probe) for probe in probes}
+        results = [(probe["name"], *judge_probe(sessions, probe)) for probe in probes]
         is_used, where = _placement(sessions, name) if name != CPU else (True, "")
     del sessions
-    shares = {probe: share for probe, (share, _) in results.items()}
-    faults = [f"On {probe}: {why}." for probe, (share, why) in results.items() if share > 1]
+    shares = [share for _, share, _ in results]
+    faults = [f"On {probe}: {why}." for probe, share, why in results if share > 1]
     on = f"{len(probes)} probes, with ONNX Runtime {runtime.__version__} on {name}"
     if faults:
-        lines = [f"Failed: {file} is wrong on {len(faults)} of {on}.", *faults[:3], where]
+        lines = [f"Failed: {file} fails {len(faults)} of {on}.", *faults[:3], where]
     elif is_used:
         lines = [f"Passed: {file} matches {facts['reference']} on {on}.", where]
-        lines.append(f"The largest error is {max(shares.values()):.0%} of its bound.")
+        lines.append(f"The largest error is {max(shares):.0%} of its bound.")
     else:
         lines = [f"Failed: {where}"]
     if faults and is_used and name == "CUDAExecutionProvider" and "use_tf32" not in (options or {}):
@@ -304,7 +304,7 @@ def main() -> int:
         return int(bool(stop.code))
     except Exception as error:  # whatever went wrong, the file has not been shown to be right
         why = str(error) if isinstance(error, (ValueError, ImportError)) else repr(error)
-        verdict = Verdict(False, [f"Failed: {' '.join(why.split()).rstrip('.')}."], {})
+        verdict = Verdict(False, [f"Failed: {' '.join(why.split()).rstrip('.')}."], [])
     encoding = sys.stdout.encoding or "utf-8"  # it may lack the letters of a path
     print(str(verdict).encode(encoding, "backslashreplace").decode(encoding))
     return int(not verdict.passed)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from support import torchbook
+from support import python, torchbook
 from tiny_models import save_bert, save_llama
 from torchbook.worker.quantize import _are_classes
 
@@ -32,15 +32,19 @@ def test_a_model_by_name_with_a_text_file(tmp_path):
 
 def test_a_decoder_is_exported_compared_and_quantised_with_its_cache(tmp_path):
     save_llama(tmp_path / "llama")
-    assert torchbook("export", "hf:llama", "-o", "out", cwd=tmp_path).returncode == 0
+    assert (
+        torchbook("export", "hf:llama", "-o", "out", "--check", "c", cwd=tmp_path).returncode == 0
+    )
+    assert python("c/check.py", "out", cwd=tmp_path).returncode == 0
     assert (tmp_path / "out" / "config.json").is_file()
     tokens = np.random.default_rng(0).integers(200, size=(240, 12))
     np.savez(
         tmp_path / "data.npz", input_ids=tokens, attention_mask=np.ones_like(tokens), label=tokens
     )
     command = ["out/model.onnx", "-o", "q.onnx", "--examples", "data.npz", "--goal", "size"]
-    result = torchbook("quantize", *command, "--min-agreement", "0.9", cwd=tmp_path)
+    result = torchbook("quantize", *command, "--min-agreement", "0.9", "--check", "q", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
+    assert [python(f"{c}/check.py", "q.onnx", cwd=tmp_path).returncode for c in "qc"] == [0, 1]
     result = torchbook("compare", "hf:llama", "q.onnx", "--examples", "data.npz", cwd=tmp_path)
     assert (result.returncode, "the logits differ" in result.stdout) == (1, True), result.stderr
     assert "Note: The folder has no tokenizer" in result.stdout

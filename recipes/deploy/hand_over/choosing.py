@@ -13,8 +13,8 @@ from .records import tiled
 from .synthetic import ATTEMPTS, synthetic
 
 Named = tuple[str, Tensors]
-FEWEST, MOST, _SUSPECTS = 3, 16, 6
-_WORK, _OPERATOR_WORK = 60_000_000, 100_000
+FEWEST, MOST, _SUSPECTS = 3, 12, 6
+_WORK, _OPERATOR_WORK, _STORING_WORK = 60_000_000, 100_000, 20
 _KINDS = (Kind.PIXELS, Kind.PADDED_LEFT, Kind.NEGATED, Kind.UNSORTED, Kind.SMALL, Kind.SHORTER)
 _KINDS += (Kind.PADDED_RIGHT, Kind.LARGE, Kind.ENDS, Kind.ABOVE, Kind.BELOW)  # type: ignore[assignment]
 """None of them aims at a tie or a threshold, where runtimes may rightly differ."""
@@ -25,9 +25,10 @@ NO_INPUT = (
 )
 
 
-def affordable(usage: Any, weight_bytes: int) -> int:
+def affordable(usage: Any, weight_bytes: int, stored_bytes: int) -> int:
     """How many probes a model gets. That follows from its work, and never from the clock."""
     work = usage.activation_bytes + _OPERATOR_WORK * usage.operators + weight_bytes
+    work += _STORING_WORK * stored_bytes
     return int(min(max(_WORK // (work + 1), FEWEST), MOST))
 
 

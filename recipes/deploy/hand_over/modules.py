@@ -1,5 +1,6 @@
 """The check of a file that was exported from a module, with its loop if it carries state."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,9 +28,10 @@ from .folder import Check, File, opened, require_free, write
 from .guards import Guards
 from .records import Record, call_of, probe_of
 from .strength import telling
-from .synthetic import synthetic
+from .synthetic import ATTEMPTS, synthetic
 
 REFERENCE = "the PyTorch model"
+_DECIDING = 6
 _CALLS = (12, 5, 2)
 """A table of positions, or a range, may end a loop early."""
 
@@ -70,7 +72,8 @@ class _Recorder:
             if one.numel() and one.is_floating_point()
         }
         self.usage = self._renamed(self.eager.usage)
-        self.count = affordable(self.usage, summary.weight_bytes)
+        stored = sum(one.nbytes for one in [*example.values(), *usual.values()])
+        self.count = affordable(self.usage, summary.weight_bytes, stored)
         self.witnesses = MORE_WITNESSES if self.count > FEWEST else FEW_WITNESSES
 
     def _renamed(self, usage: Any) -> Any:
@@ -103,8 +106,12 @@ class _Recorder:
     def loops(self, base: Tensors, state: Feeds) -> Iterator[list[tuple[Record, Eager]]]:
         """For each first state, its runs from the longest to the shortest."""
         looped, carried = _Looped(self._module, state), {*state.values()}
-        draws = [synthetic(base, self.usage.indices, n % 3) for n in range(max(_CALLS))]
-        later = [{n: t for n, t in draw.items() if n not in carried} for draw in draws[1:]]
+        draws = (synthetic(base, self.usage.indices, n) for n in range(1, ATTEMPTS))
+        taken = itertools.cycle([one for one in draws if self.answers(self.eager, one)] or [base])
+        later = [
+            {name: tensor for name, tensor in draw.items() if name not in carried}
+            for draw in itertools.islice(taken, max(_CALLS) - 1)
+        ]
         zeros = base | {name: torch.zeros_like(base[name]) for name in carried}
         for start, first in {"a state of zeros": zeros, "another state": base}.items():
             calls = [call_of(first)] + [
@@ -155,7 +162,7 @@ def write_check(
     model, ranges, guards = plain(model), ranges or {}, Guards(sessions, conditions)
     signature = Signature(model, map_tensors(example, torch.Tensor.cpu))
     given = [Signature(model, one).inputs for one in (example, *more_examples)]
-    given = [fitted(one, summary, ranges) for one in given]
+    given = [fitted({n: one[n] for n in signature.inputs}, summary, ranges) for one in given]
 
     with torch.compiler.set_stance("force_eager"), torch.random.fork_rng(devices=[]):
         recorder = _Recorder(_AsFile(model, signature, summary), given[0], summary)
@@ -181,8 +188,9 @@ def write_check(
             probes += [next(filter(None, made), None)]
         if state and not any(probes):
             raise ValueError("the model or a guard rejects every loop from a made-up state")
-        sources = choice.sources(varied=recorder.count > FEWEST)
-        probes += in_turn(sources, single, recorder.count + samples)
+        # A model that decides by values has paths that only other ranges reach.
+        count = max(recorder.count, _DECIDING * recorder.usage.decides)
+        probes += in_turn(choice.sources(varied=count > FEWEST), single, count + samples)
     chosen = [*filter(None, probes), *guards.probes(choice.suspects(conditions))]
     facts: Any = {"reference": REFERENCE, "conditions": conditions, "samples": samples}
     return write(folder, chosen, [summary], sessions, **facts)

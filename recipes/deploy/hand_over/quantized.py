@@ -16,7 +16,7 @@ from .bounds import Bounded
 from .choosing import Choice, fitted, in_turn
 from .decoders import own_text
 from .decoding import texts
-from .folder import Check, File, opened, require_free, write
+from .folder import Check, File, Mismatch, opened, require_free, write
 from .guards import Guards
 from .records import Array, Record, call_of, expect, probe_of
 
@@ -25,7 +25,9 @@ Pairs = dict[tuple[int, str], tuple[Array, Array]]
 DEVIATIONS, RMS = 7, 1.5
 """In units of the error of quantising: how far one value may be off, and all on average."""
 _PROBES, _SMALL_FILE_PROBES, _SMALL_FILE_BYTES, _ROWS = 4, 12, 1_000_000, 8
-_ENOUGH, _ROUNDING = 16, 1e-4
+_ENOUGH, _FILLER = 16, 1e4
+_LEAST, _LEAST_IN_HALF = 1e-4, 4e-3
+"""The least error, as a share of an output. A GPU rounds float16 at more steps than a CPU."""
 
 
 def _rms(array: Array, axis: int | None = None) -> Array:
@@ -33,8 +35,7 @@ def _rms(array: Array, axis: int | None = None) -> Array:
 
 
 def _finite(array: Array) -> Array:
-    """Fillers, such as the -1e9 of a masked logit, come out of both files alike."""
-    return np.nan_to_num(array.astype(np.float32), nan=0, posinf=0, neginf=0)
+    return np.where(np.isfinite(array), array, 0).astype(float)
 
 
 def _bounded(pair: tuple[Array, Array], usual: float, relative: float) -> Bounded:
@@ -49,11 +50,11 @@ def _bounded(pair: tuple[Array, Array], usual: float, relative: float) -> Bounde
     for axis in (0, 1):
         if errors.shape[axis] >= _ENOUGH:
             noise = np.maximum(noise, _rms(errors, axis))
-    noise = np.maximum(noise.reshape(values.shape), max(relative, _ROUNDING) * abs(_finite(values)))
+    noise = np.maximum(noise.reshape(values.shape), relative * abs(_finite(values)))
     return values, np.where(np.isnan(values), np.inf, DEVIATIONS * noise)
 
 
-def _expecting(runs: Sequence[tuple[Record, Pairs]]) -> list[Record]:
+def _expecting(runs: Sequence[tuple[Record, Pairs]], least: float) -> list[Record]:
     """A whole number or a shape may follow a rounded value, so neither is held to if it can."""
     by_name: dict[str, list[tuple[Array, Array]]] = {}
     for _, pairs in runs:
@@ -62,10 +63,16 @@ def _expecting(runs: Sequence[tuple[Record, Pairs]]) -> list[Record]:
     noises = {}
     for name, seen in by_name.items():
         if all(a.dtype.kind == "f" and a.shape == b.shape for a, b in seen):
-            moved = [(_finite(a) - _finite(b), _finite(b)) for a, b in seen if a.size]
-            usual = float(_rms(np.array([_rms(error) for error, _ in moved] or [0])))
-            size = float(_rms(np.array([_rms(exact) for _, exact in moved] or [0])))
-            noises[name] = usual, usual / (size or 1)
+            # Fillers, such as the -1e9 of a masked logit, come out of both files alike.
+            moved = [
+                (_finite(a) - _finite(b), _finite(b) * ((a != b) | (abs(b) < _FILLER)))
+                for a, b in seen
+                if a.size
+            ]
+            usual = float(_rms(np.array([float(_rms(error)) for error, _ in moved] or [0])))
+            size = float(_rms(np.array([float(_rms(exact)) for _, exact in moved] or [0])))
+            relative = max(usual / (size or 1), least)
+            noises[name] = relative * size, relative
     return [
         expect(
             probe,
@@ -84,9 +91,13 @@ def _pairs(probe: Record, sessions: Sequence[Any], names: Sequence[str]) -> Pair
         return None
     if any(np.isnan(outputs[name]).any() for outputs in exact for name in names):
         return None
+    try:
+        made = list(run_probe(sessions, probe))
+    except Exception as error:
+        raise Mismatch(f"The file fails on {probe['name']}, which the float file runs") from error
     return {
         (number, name): (outputs[name], exact[number][name])
-        for number, outputs in enumerate(run_probe(sessions, probe))
+        for number, outputs in enumerate(made)
         for name in names
     }
 
@@ -147,10 +158,14 @@ def write_quantized_check(
         given = split_example(example, types_of(summary))[0]
         given = fitted({v.name: given[v.name] for v in summary.inputs}, summary, rows)
         usage = OnnxFile(source).usage
-        choice = Choice(given, summary, usage, lambda x: bool(record("", x)), [given] * samples)
+        choice = Choice(
+            given, summary, usage, lambda x: bool(record("a random input", x)), [given] * samples
+        )
         count = _SMALL_FILE_PROBES if is_small else _PROBES
         runs = in_turn(choice.sources(varied=False), record, count + samples)
         refusals = guards.probes(choice.suspects(conditions))
     reference = "the quantised file as it was verified"
     facts: Any = {"reference": reference, "conditions": conditions, "samples": samples}
-    return write(folder, _expecting(runs) + refusals, [summary], sessions[:1], **facts)
+    is_half = any(weight.dtype == "float16" for weight in summary.weights)
+    probes = _expecting(runs, _LEAST_IN_HALF if is_half else _LEAST)
+    return write(folder, probes + refusals, [summary], sessions[:1], **facts)

@@ -48,11 +48,14 @@ def _whole_numbers(x: Array, sizes: set[int], random: np.random.Generator, attem
         return random.permuted(np.broadcast_to(np.arange(high + 1), x.shape), axis=-1)
     if low == high and not is_size and attempt < ATTEMPTS / 2:
         low, high = sorted((high // 2 + (high > 0), high))
-    low = low if abs(low) <= _SMALL else int(_rounded(low, -1))
-    high = high if abs(high) <= _SMALL or is_size else max(int(_rounded(high, -1)), low)
-    drawn = random.integers(low, high, x.shape, endpoint=True)
-    if x.size > 1:  # the longest of some lengths fills its axis, and offsets start at zero
-        drawn.flat[0], drawn.flat[-1] = high, low
+    high = high if abs(high) <= _SMALL or is_size else int(_rounded(high, -1))
+    low = low if abs(low) <= _SMALL else int(_rounded(low, 1))
+    low, high = sorted((low, high))
+    drawn = np.asarray(random.integers(low, high, x.shape, endpoint=True))
+    if is_size:  # the longest of some lengths fills its axis
+        drawn.flat[0] = high
+    if low == 0 and x.size > 1:  # offsets start there
+        drawn.flat[-1] = 0
     return drawn
 
 
