@@ -164,10 +164,13 @@ def _pooled(spread: Tensor, most: float) -> Tensor:
         return spread
     table = spread.reshape(-1, spread.shape[-1])
     rows = table[:, :: table.shape[1] // 257 + 1].median(1, keepdim=True).values
-    if len(table) >= 8:
-        columns = table[:: len(table) // 33 + 1].median(0).values
+    moved = table[rows[:, 0] > 0]  # the others, such as a cache's past, are only copied
+    if not len(moved):
+        return spread
+    if len(moved) >= 8:
+        columns = moved[:: len(moved) // 33 + 1].median(0).values
     else:
-        columns = _FLOAT64_MARGIN * table.amax(0)  # so few draws may all be small
+        columns = _FLOAT64_MARGIN * moved.amax(0)  # so few draws may all be small
     typical = torch.minimum(rows, columns).nan_to_num(0, 0).clamp(max=most)
     return torch.maximum(table, typical).view(spread.shape)
 

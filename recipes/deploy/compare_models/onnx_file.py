@@ -30,7 +30,8 @@ from .trees import from_numpy
 from .usage import Usage
 
 _UNPACKED_BYTES = 500_000_000
-"""The runtime packs a copy of each matrix for speed. Beyond this size, memory matters more."""
+"""For speed, the runtime packs a copy of each matrix, and transposes one of a tied embedding.
+Beyond this size, memory matters more."""
 
 
 class RunError(RuntimeError):
@@ -51,6 +52,7 @@ def _open(source: str | bytes, literal: bool) -> Any:
     with contextlib.suppress(OnnxFileError):  # the runtime will say what is wrong
         if isinstance(source, str) and summarize(source).weight_bytes > _UNPACKED_BYTES:
             config["session.disable_prepacking"] = 1
+            config["optimization.constant_folding_max_output_size_in_bytes"] = 50_000_000
     try:
         return start_session(source, config=config, **settings)
     except Exception as error:  # its exceptions share no base class

@@ -45,7 +45,7 @@ _UNITS = 8
 """The noise, in units in the last place. The least, 4, exceeds the 2.3 of ONNX Runtime's tanh."""
 _GATE_ERROR = 0.25
 """Times the noise this is 2.4e-7. Measured in ONNX Runtime: sigmoid 1.7e-7, and tanh 2.7e-7."""
-_NOISE_PERIOD = 100_003
+_NOISE_PERIOD, _WIDENED_AT_ONCE = 100_003, 1_000_000
 
 
 class Watcher(TorchDispatchMode):
@@ -111,6 +111,12 @@ def _widened(value: Any) -> Any:
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 
+def _is_large(matrix: Any) -> bool:
+    return (
+        _is_float(matrix) and matrix.layout == torch.strided and matrix.numel() > _WIDENED_AT_ONCE
+    )
+
+
 class InFloat64(Watcher):
     """Widens each operator's operands as it runs, so that the weights need no second copy."""
 
@@ -119,6 +125,12 @@ class InFloat64(Watcher):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             return func(args[0], *tree_map(_widened, args[1:]), **kwargs)
+        if name in ("mm", "addmm") and not kwargs and _is_large(args[-1]):
+            # A vocabulary's matrix in float64 would outweigh the whole model.
+            *bias, x, weight = args
+            width = max(_WIDENED_AT_ONCE // len(weight), 1)
+            parts = [_widened(x) @ _widened(part) for part in weight.split(width, 1)]
+            return torch.cat(parts, 1) + sum(map(_widened, bias))
         if name != "embedding":
             args, kwargs = tree_map(_widened, (args, kwargs))
         return tree_map(_widened, func(*args, **kwargs))

@@ -8,9 +8,11 @@ source paths, and appears atomically.
 
 from .checked import export
 from .exporters import Exporter, quietly, to_onnx
+from .paging import page_out
 from .publishing import (
     NO_ROOM,
     destination_of,
+    is_read_by_another,
     publish,
     published_paths,
     staging_folder,
@@ -23,6 +25,8 @@ __all__ = [
     "Exporter",
     "destination_of",
     "export",
+    "is_read_by_another",
+    "page_out",
     "publish",
     "published_paths",
     "quietly",

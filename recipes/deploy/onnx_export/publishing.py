@@ -49,9 +49,17 @@ def staging_folder(path: Path) -> Iterator[Path]:
         yield folder
 
 
-def _names(file: Path, name: str) -> bool:
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as view:
-        return view.find(os.fsencode(name)) >= 0
+def is_read_by_another(weights: Path, model: Path) -> bool:
+    """Whether an ONNX file beside `weights`, other than `model`, names that file."""
+    others = {one.resolve() for one in weights.parent.glob("*.onnx*")} - {model.resolve()}
+    return any(_names(one, weights) for one in others if not one.name.endswith("data"))
+
+
+def _names(model: Path, weights: Path) -> bool:
+    if not model.is_file() or not model.stat().st_size:
+        return False
+    with model.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as view:
+        return view.find(os.fsencode(weights.name)) >= 0
 
 
 def superseded_weights(path: Path) -> list[Path]:
@@ -59,11 +67,7 @@ def superseded_weights(path: Path) -> list[Path]:
     real = path.resolve() if path.is_symlink() else path
     patterns = (f"{glob.escape(name)}.{'[0-9a-f]' * 8}.data" for name in {path.name, real.name})
     ours = [file for pattern in patterns for file in real.parent.glob(pattern)]
-    models = {m.resolve() for m in (real, *real.parent.glob("*.onnx*")) if m.is_file()}
-    models = {m for m in models if m.suffix != ".data" and m.stat().st_size}
-    return [
-        file for file in ours if {m for m in models if _names(m, file.name)} == {real.resolve()}
-    ]
+    return [file for file in ours if _names(real, file) and not is_read_by_another(file, real)]
 
 
 def published_paths(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:

@@ -115,7 +115,7 @@ def save_anew(
 ) -> list[Path]:
     """Write the `files` that `save` made to `path`, with an `edit` that changes no weight.
 
-    A second file is moved, and not copied. `weights` gives it that name.
+    It returns the new files. A second file is moved and not copied, and `weights` is its new name.
     """
     model = edit(load_graph(files[0]))
     if not files[1:]:

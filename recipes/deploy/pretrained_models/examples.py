@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.signal
 import torch
 from PIL import Image
 from torch import Tensor
@@ -48,6 +47,8 @@ class Preprocessor:
         elif self.takes == "photos":
             batch = self.tool([photo.convert("RGB") for photo in samples], return_tensors="pt")
         else:
+            import scipy.signal  # it takes a second, and only sounds need it
+
             rate = self.tool.sampling_rate
             waves = [scipy.signal.resample_poly(wave, rate, own) for wave, own in samples]
             # An extractor that pads by default knows the length that its model needs.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...environment.scratch_beside import scratch_beside
-from ..onnx_export import destination_of, publish
+from ..onnx_export import destination_of, page_out, publish
 from ..verified_export import Report, verified_export
 from ..verified_generation import DECODER, ENCODER, verified_generation
 from .axes import fitted, shapes_in_words, with_tied_axes
@@ -31,7 +31,8 @@ def _folder(pretrained: Pretrained, path: Path, scratch: Path) -> Folder:
 
 
 def _export(pretrained: Pretrained, file: Path, fused: bool, options: dict[str, Any]) -> Report:
-    model, notes = pretrained.model, [*pretrained.notes]
+    page_out(model := pretrained.model)
+    notes = [*pretrained.notes]
     # The legacy exporter is several times faster on these models, and its files are verified too.
     options = {"exporters": ("legacy", "dynamo"), "time_limit": TIME_LIMIT, **options}
     options.setdefault("dynamic", "auto")

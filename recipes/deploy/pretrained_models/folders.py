@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from ...environment.scratch_beside import replacing
-from ..onnx_export import destination_of, publish, superseded_weights
+from ..onnx_export import destination_of, is_read_by_another, publish, save_anew, superseded_weights
 from .checkpoints import checkpoint_files
 
 RECORD, FORMAT = "export_record.json", 1
-_OF_THE_RUN = {"transformers_version", "is_local", "local_files_only"}
+_FOR_JS = "transformers.js_config"
+_OF_THE_RUN = {"transformers_version", "is_local", "local_files_only", _FOR_JS}
+_OF_A_MODEL = (".onnx", ".onnx_data", ".data")
 
 
 def _digest(file: Path) -> str:
@@ -50,6 +52,12 @@ def _meaning(content: bytes) -> Any:
         return content
 
 
+def _by_model(files: Sequence[Path]) -> list[list[Path]]:
+    """Each model, and then its file of weights if it has one."""
+    models = (file for file in files if file.suffix == ".onnx")
+    return [[file for file in files if file.name.startswith(model.name)] for model in models]
+
+
 @dataclass(frozen=True)
 class Folder:
     """What an export may do in the folder `path`."""
@@ -71,7 +79,7 @@ class Folder:
 
     def _serves_a_checkpoint(self, file: Path) -> bool:
         homes = self.path, file.resolve().parent
-        return file.suffix not in (".onnx", ".data") and any(map(checkpoint_files, homes))
+        return file.suffix not in _OF_A_MODEL and any(map(checkpoint_files, homes))
 
     def check(self, made: Sequence[Path] = ()) -> tuple[dict[str, str], list[str]]:
         """The digests of the files that may go, and the names of the companions that must stay.
@@ -80,7 +88,7 @@ class Folder:
         known before the export, which is worth trying if the config is this model's.
         """
         recorded, new = _recorded(self.path), {f.name: f for f in made} | dict(self.companions)
-        known, coming = {name for name, _ in recorded}, {*self.models, *self.companions}
+        known, coming = {name for name, _ in recorded}, {*self.models, *new}
         places = {name: self.path / name for name in known | coming if Path(name).name == name}
         for model in [file for file in places.values() if file.suffix == ".onnx"]:
             places |= {file.name: file for file in superseded_weights(model) if file.name in known}
@@ -94,7 +102,10 @@ class Folder:
                 continue
             digest = _digest(old) if old.is_file() else ""
             is_ours, is_same = (name, digest) in recorded, self._is_same(name)
-            if self._serves_a_checkpoint(old):
+            if name.endswith("_data") and is_read_by_another(old, old.with_suffix(".onnx")):
+                if name in coming:
+                    raise _refusal(old, "is read by another model beside it")
+            elif self._serves_a_checkpoint(old):
                 if name in coming and not (self.is_source or is_same):
                     raise _refusal(old, "is not from an export, or a checkpoint needs it")
                 kept += [name] * (name in coming)
@@ -114,11 +125,24 @@ class Folder:
             destination_of(self.path / name)
         return going, kept
 
+    def _as_clients_name_it(self, own: list[Path]) -> list[Path]:
+        """Beside the target of a link, that name could be another model's."""
+        if not own[1:] or (self.path / own[0].name).is_symlink():
+            return own
+        if config := self.companions.get("config.json"):
+            settings = json.loads(config.read_bytes())
+            for_js = settings.setdefault(_FOR_JS, {})
+            known = for_js.get(key := "use_external_data_format")
+            for_js[key] = (known if isinstance(known, dict) else {}) | {own[0].name: 1}
+            config.write_text(json.dumps(settings, indent=2) + "\n")
+        return save_anew(own, own[0], weights=f"{own[0].name}_data")
+
     def stage(self, made: Sequence[Path], staging: Path) -> tuple[list[Path], list[str]]:
         """Put the companions and the record beside the models that were `made` in `staging`.
 
         Returns all these files, and the names of the companions that the folder has already.
         """
+        made = [file for own in _by_model(made) for file in self._as_clients_name_it(own)]
         going, kept = self.check(made)
         written = [file for name, file in self.companions.items() if name not in kept]
         files = [*made, *(Path(shutil.move(file, staging / file.name)) for file in written)]
@@ -141,7 +165,8 @@ def publish_folder(files: Sequence[Path], folder: str | os.PathLike[str]) -> lis
     """
     folder, record = Path(folder), json.loads(files[-1].read_bytes())
     new, old = record["files"], record["replaces"]
-    differing = [n for n in new | old if new.get(n) != old.get(n) and not n.endswith(".data")]
+    changed = [n for n in new | old if new.get(n) != old.get(n) and not n.endswith(".data")]
+    differing = list({*changed, *(name.removesuffix("_data") for name in changed)})
     _put(files[-1], folder)
     for name in sorted(old.keys() & differing, key=lambda name: not name.endswith(".onnx")):
         file = folder / name
@@ -150,9 +175,8 @@ def publish_folder(files: Sequence[Path], folder: str | os.PathLike[str]) -> lis
         elif name not in new or (name.endswith(".onnx") and differing[1:]):
             for one in (file.resolve(), *superseded_weights(file)):
                 one.unlink()
-    paths = {f: _put(f, folder) for f in files[:-1] if f.suffix not in (".onnx", ".data")}
-    for model in (file for file in files if file.suffix == ".onnx"):
-        own = [model, *(file for file in files if file.name.startswith(f"{model.name}."))]
-        paths |= zip(own, publish(own, folder / model.name), strict=True)
+    paths = {f: _put(f, folder) for f in files[:-1] if f.suffix not in _OF_A_MODEL}
+    for own in _by_model(files):
+        paths |= zip(own, publish(own, folder / own[0].name), strict=True)
     files[-1].write_text(json.dumps(record | {"replaces": {}}, indent=2) + "\n")
     return [*(paths[file] for file in files[:-1]), _put(files[-1], folder)]

@@ -117,7 +117,7 @@ def _with_long_past(model: nn.Module, example: dict[str, Any]) -> list[dict[str,
     short, new = row["past_mask"].shape[1], row["input_ids"].shape[1]
     per_token = sum(tensor.nbytes for tensor in tensors_in(row["past_key_values"])) / short
     weights = sum(weight.nbytes for weight in model.parameters())
-    reach = int(max(_LONG_PAST_BYTES, weights / 8) / per_token)
+    reach = int(max(_LONG_PAST_BYTES, weights / 16) / per_token)
     length = min(limit - new if limit else reach, reach, max(2 * (window or 0), 8192))
     places = torch.arange(length) % short
     row["past_key_values"] = map_tensors(row["past_key_values"], lambda t: t[:, :, places])

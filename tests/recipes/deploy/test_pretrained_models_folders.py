@@ -5,9 +5,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 from PIL import Image
 
+from torchbook.recipes.deploy.onnx_export import save
 from torchbook.recipes.deploy.pretrained_models import export_pretrained, exporting, load_pretrained
 from torchbook.recipes.deploy.verified_export import Report
 
@@ -55,15 +57,18 @@ def meanwhile(monkeypatch):
     def write(model, example, path, **options):
         for event in events:
             event()
-        contents = {path: type(model).__name__}
-        if path.is_dir():
-            weights = "decoder_model_merged.onnx.0123abcd.data"
-            contents = {path / "encoder_model.onnx": "encoder"}
-            contents |= {path / "decoder_model_merged.onnx": weights, path / weights: "weights"}
-        for file, content in contents.items():
-            file.write_text(content)
-        return Report("verified", list(contents))
+        if not path.is_dir():
+            path.write_text(type(model).__name__)
+            return Report("verified", [path])
+        (encoder := path / "encoder_model.onnx").write_text("encoder")
+        graph = onnx.parser.parse_model(
+            '<ir_version: 8, opset_import: ["": 13]> g () => (float[300] y) { y = Identity(w) }'
+        )
+        weight = model.lm_head.weight.detach().flatten()[:1].repeat(300).numpy()
+        graph.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+        return Report("verified", [encoder, *save(graph, path / "decoder_model_merged.onnx")])
 
+    monkeypatch.setattr("torchbook.recipes.deploy.onnx_export.saving.SINGLE_FILE_BYTES", 1000)
     monkeypatch.setattr(exporting, "verified_export", write)
     monkeypatch.setattr(exporting, "verified_generation", write)
     return events
@@ -219,3 +224,25 @@ def test_a_ctc_tokenizer_gets_a_tokenizer_json(bert, tmp_path):
     read = transformers.PreTrainedTokenizerFast(tokenizer_file=str(out / "tokenizer.json"))
     assert read.decode([0, 5, 5, 6, 0, 6, 4, 5]) == "ALL A" and read.encode("A L") == [5, 4, 6]
     assert "Wav2Vec2Processor" in (out / "preprocessor_config.json").read_text()
+
+
+def test_a_file_of_weights_has_the_name_that_clients_look_for(t5, tmp_path):
+    name = "decoder_model_merged.onnx"
+    for value in (1, 2):  # the second export has the same graph, and other weights
+        t5.model.lm_head.weight.data[0, 0] = value
+        assert tmp_path / f"{name}_data" in export_pretrained(t5, tmp_path).files
+        (weight,) = onnx.load(tmp_path / name).graph.initializer
+        assert onnx.numpy_helper.to_array(weight).tolist() == [value] * 300
+    settings = json.loads((tmp_path / "config.json").read_text())["transformers.js_config"]
+    assert settings == {"use_external_data_format": {name: 1}}
+
+
+def test_a_users_file_of_that_name_is_not_replaced(t5, tmp_path):
+    (tmp_path / "decoder_model_merged.onnx_data").write_text("mine")
+    assert is_refused(t5, tmp_path, "onnx_data is not from an export")
+
+
+def test_weights_that_a_copy_of_the_model_reads_are_not_replaced(t5, tmp_path):
+    export_pretrained(t5, tmp_path)
+    (tmp_path / "best.onnx").write_bytes((tmp_path / "decoder_model_merged.onnx").read_bytes())
+    assert is_refused(t5, tmp_path, "is read by another model")
