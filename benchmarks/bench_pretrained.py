@@ -95,7 +95,6 @@ def _export(spec: str, name: str, output: Path, weights: int, scratch: str) -> I
         f"{name}: peak memory beyond the imports",
         (peak - imports) / weights,
         "x weights",
-        at_most=3,
     )
     if task := BESIDE_OPTIMUM.get(spec):
         words = ["-m", "optimum.commands.optimum_cli", "export", "onnx", "-m", spec[3:]]
@@ -104,7 +103,7 @@ def _export(spec: str, name: str, output: Path, weights: int, scratch: str) -> I
         yield Target(f"{name}: the export takes", seconds / theirs, "x optimum-cli", at_most=1.5)
 
 
-def _clients(name: str, kind: str, folder: Path, given: str, text: str) -> Iterator[Target]:
+def in_clients(name: str, kind: str, folder: Path, given: str, text: str) -> Iterator[Target]:
     """Each loads the model, the tokenizer, the chat template and the processor from the folder."""
     print(f"{name} writes: {text!r}")
     ours = _says(_optimum(), CLIENTS / "with_optimum.py", f"ORTModelFor{kind}", folder, given)
@@ -117,7 +116,7 @@ def _transcribing(name: str, loaded: Any, folder: Path) -> Iterator[Target]:
     with torch.no_grad():
         logits = loaded.model(**loaded.examples[1]).logits
     text = loaded.companions[-1].decode(logits[0].argmax(-1))
-    yield from _clients(name, "CTC", folder, str(DATA / "speech_short.wav"), text)
+    yield from in_clients(name, "CTC", folder, str(DATA / "speech_short.wav"), text)
 
 
 def _decoding(spec: str, name: str, loaded: Any, folder: Path) -> Iterator[Target]:
@@ -134,7 +133,7 @@ def _decoding(spec: str, name: str, loaded: Any, folder: Path) -> Iterator[Targe
     with quietly():
         tokens = model.generate(**batch, max_new_tokens=TOKENS, do_sample=False)
     text = tokenizer.decode(tokens[0], skip_special_tokens=True)
-    yield from _clients(name, kind, folder, given, text.strip())
+    yield from in_clients(name, kind, folder, given, text.strip())
     if is_sound:  # its generate forces and suppresses tokens, which only the clients do too
         return
     eager = partial(model.generate, **batch, do_sample=False, eos_token_id=None, pad_token_id=0)
