@@ -212,8 +212,7 @@ def _open(facts: Any, given: Path, provider: Any, **settings: Any) -> tuple[list
         return takes == {*one["takes"]} and returns >= {*one["returns"]}
 
     if given.is_dir():
-        name = facts["files"][0]["name"]
-        given = given / name if (given / name).exists() else given / "onnx" / name
+        given /= facts["files"][0]["name"]
     first = opened(given)
     own = next((one for one in facts["files"] if fits(first, one)), facts["files"][0])
     files = [given if one is own else given.with_name(one["name"]) for one in facts["files"]]

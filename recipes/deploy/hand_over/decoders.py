@@ -14,6 +14,7 @@ from ..compare_models import Eager, Signature, Tensors
 from .bounds import FEW_WITNESSES, Bounded, recorded
 from .decoding import Text, texts
 from .folder import Check, File, opened, require_free, write
+from .guards import Guards
 from .modules import REFERENCE, plain
 from .records import as_array
 from .synthetic import synthetic
@@ -99,15 +100,17 @@ def write_decoder_check(
     if len(files) != 1 + is_pair:
         raise ValueError("a check runs the loop of one decoder, or of an encoder and its decoder")
     source = {value.name: example[value.name] for value in summaries[0].inputs if is_pair}
-    probes = []
+    probes, guards = [], Guards(sessions, conditions)
     for text in _texts(module.model, source, example, samples):
         if progress:
             progress(text.name)
+        if guards.stop(probe := text.probe(sessions)):
+            continue
         positions = (text.mask.cumsum(1) - 1).clip(0) + text.first_position
         arrays = (torch.from_numpy(one) for one in (text.tokens, text.mask, positions))
         read = {name: torch.from_numpy(one) for name, one in text.source.items()}
         eager = Eager(module, signature := Signature(module, (*arrays, read)))
-        probe, placed = text.probe(sessions), partial(_placed, text)
+        placed = partial(_placed, text)
         probes.append(recorded(probe, eager, signature.inputs, placed, sessions, FEW_WITNESSES))
     facts: Any = {"reference": REFERENCE, "conditions": conditions, "samples": samples}
-    return write(folder, probes, summaries, sessions, **facts)
+    return write(folder, probes + guards.probes(()), summaries, sessions, **facts)
