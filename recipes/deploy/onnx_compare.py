@@ -7,7 +7,7 @@ a traced or exported program has the same frozen assumptions as the file.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from .compare_models import (
+    OTHER_RUNTIMES_SLACK,
+    UNWITNESSED,
     Close,
     Eager,
     Example,
@@ -45,7 +47,6 @@ __all__ = [
 
 Runner = Callable[[list[NDArray[Any]]], Sequence[Any]]
 """Any runtime: takes the example's tensors as a flat list of arrays, and returns the outputs."""
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 class Mismatch(AssertionError):
@@ -88,17 +89,26 @@ def compare_outputs(expected: Any, actual: Any, *, tolerance: float | None = Non
     WeakReference if `expected` is so near zero that any small `actual` would pass.
     """
     wanted, got = outputs_of(expected), outputs_of(actual)
-    judge = Close(_TOLERANCES if tolerance is None else tolerance)
+    judge = Close(UNWITNESSED if tolerance is None else tolerance)
     return _largest_error(judge(wanted, got, ()), is_weak(wanted), not_finite(wanted, {}, {}))
 
 
-def _opened(file: str | os.PathLike[str] | bytes) -> Subject:
-    subject = OnnxFile(file)
-    try:
-        _ = subject.session
-    except RunError as error:
-        raise Mismatch(error.fault, str(error)) from error
-    return lambda inputs: subject({f"#{i}": value for i, value in enumerate(inputs.values())})
+class _FileRunner:
+    def __init__(self, file: str | os.PathLike[str] | bytes) -> None:
+        self._file = OnnxFile(file)
+        try:
+            _ = self._file.session
+        except RunError as error:
+            raise Mismatch(error.fault, str(error)) from error
+
+    def in_order(self, inputs: Mapping[Any, Any]) -> Tensors:
+        return self._file({f"#{i}": value for i, value in enumerate(inputs.values())})
+
+    def __call__(self, arrays: list[NDArray[Any]]) -> Sequence[Any]:
+        try:
+            return [tensor.numpy() for tensor in self.in_order(dict(enumerate(arrays))).values()]
+        except RunError as error:
+            raise Mismatch(error.fault, str(error)) from error
 
 
 def onnx_runner(file: str | os.PathLike[str] | bytes) -> Runner:
@@ -107,16 +117,7 @@ def onnx_runner(file: str | os.PathLike[str] | bytes) -> Runner:
     It takes a list of arrays in the inputs' order, and returns the outputs. Raises Mismatch if the
     file does not load or run.
     """
-    subject = _opened(file)
-
-    def run(arrays: list[NDArray[Any]]) -> Sequence[Any]:
-        try:
-            outputs = subject(dict(enumerate(arrays)))  # type: ignore[arg-type]
-        except RunError as error:
-            raise Mismatch(error.fault, str(error)) from error
-        return [tensor.numpy() for tensor in outputs.values()]
-
-    return run
+    return _FileRunner(file)
 
 
 def _subject_of(runner: Runner) -> Subject:
@@ -156,9 +157,12 @@ def compare(
     if not examples:
         raise ValueError("compare needs at least one example")
     require_values(model, examples)
-    # Another runtime may approximate more than ONNX Runtime on a CPU does.
-    judge = Close(tolerance, slack=8 if callable(export) else 1)
-    candidate, errors = _subject_of(export) if callable(export) else _opened(export), []
+    runner, errors = export if callable(export) else onnx_runner(export), []
+    if isinstance(runner, _FileRunner):
+        candidate: Subject = runner.in_order
+        judge = Close(tolerance)
+    else:
+        candidate, judge = _subject_of(runner), Close(tolerance, OTHER_RUNTIMES_SLACK)
     for example in examples:
         signature = Signature(model, example)
         probes = [Probe.given(signature.inputs)]

@@ -61,15 +61,13 @@ def shallow_twin(model: nn.Module) -> nn.Module:
             return copy_with_closures(model, memo | {id(one): one for one in _uncopyable(model)})
 
 
-@contextlib.contextmanager
-def _plain_cond() -> Iterator[None]:
-    """torch.cond compiles its branches anew for each copy of a model, until it gives up."""
+def plain_cond() -> AbstractContextManager[Any]:
+    """In this block `torch.cond` is an `if`. It would compile its branches anew for each copy."""
 
     def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
         return (true_fn if pred else false_fn)(*operands)
 
-    with mock.patch.object(torch, "cond", cond):
-        yield
+    return mock.patch.object(torch, "cond", cond)
 
 
 class Eager:
@@ -94,14 +92,14 @@ class Eager:
         try:
             with (
                 torch.no_grad(),
-                _plain_cond(),
+                plain_cond(),
                 surveying(inputs, list(self._model.parameters())) as usage,
             ):
                 self.signature.call(model, inputs.values())
         except WritesToWeights:
             self._copies_weights = True
             held = _weights(model := self._twin())
-            with torch.no_grad(), _plain_cond(), surveying(inputs, []) as usage:
+            with torch.no_grad(), plain_cond(), surveying(inputs, []) as usage:
                 self.signature.call(model, inputs.values())
         self._unused = {name for name, weight in held.items() if not usage.may_read(weight)}
         return usage
@@ -137,7 +135,7 @@ class Eager:
         model: nn.Module | None = None,
     ) -> Tensors:
         """The outputs of `model`, or of a fresh copy, run inside `mode`."""
-        branches = _plain_cond() if model is None else contextlib.nullcontext()
+        branches = plain_cond() if model is None else contextlib.nullcontext()
         model = self.fresh() if model is None else model
         devices = (tensor.device for tensor in self.signature.inputs.values())
         copies = [t.to(to, copy=True) for t, to in zip(inputs.values(), devices, strict=True)]

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .eager import Eager
+from .reach import LARGEST_RUN
 from .rounding import Watcher
 from .signature import Axes, Signature, Tensors
 from .trees import Example, tensors_in
@@ -20,6 +21,8 @@ Slot = tuple[str, int]
 """An input, and one of its axes."""
 LONGEST, LIMIT_BYTES = 4100, 1_000_000_000
 """A limit is looked for up to this size, while a run's activations stay under this many bytes."""
+_GLANCE_BYTES = 50_000_000
+"""Longer rows of tokens are run only this far, as a table of positions is read at the start."""
 _STEPS = (2, 3, 4, 5, 7, 8, 10, 14, 16, 28, 32, 64, 128)
 _MOST_SUBSETS, _HEAVY_BYTES, _SHORTEST = 40, 120_000_000, 32
 
@@ -34,7 +37,7 @@ class FreeAxes:
     notes: list[str] = field(default_factory=list)
     """Smallest sizes and multiples, in words."""
     extremes: list[Example] = field(default_factory=list, repr=False)
-    """An example at each limit."""
+    """An example at each limit that is light enough to run."""
     lighter: list[Example] = field(default_factory=list, repr=False)
     """If the first example is heavy: a smaller one, on which probes cost less."""
 
@@ -82,12 +85,14 @@ def _alike(examples: Sequence[Tensors]) -> list[list[list[Slot]]]:
 
 
 class _Counting(Watcher):
-    bytes = 0
+    bytes, budget = 0, math.inf
 
     def run(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         made = tensors_in(result) if not func.is_view else ()
         self.bytes += sum(tensor.numel() * tensor.element_size() for tensor in made)
+        if self.bytes > self.budget:
+            raise MemoryError
         return result
 
 
@@ -108,12 +113,14 @@ class _Experiments:
         sizes = {str(number): size for number, (_, size) in enumerate(changes)}
         return Values(self.example, axes, self.eager.usage, 0).make(sizes, Change(Kind.STRETCHED))
 
-    def accepts(self, *changes: tuple[list[Slot], int]) -> bool:
+    def accepts(self, *changes: tuple[list[Slot], int], budget: float = math.inf) -> bool:
+        """A run that has not failed after `budget` bytes of activations is broken off, and counts."""
         try:
             self._last = _Counting()
+            self._last.budget = budget
             self.eager.run(self.inputs(*changes), self._last)
         except Exception:  # whatever the model raises, it does not take these sizes
-            return False
+            return self._last.bytes > budget
         return True
 
     def is_free(self, group: list[Slot]) -> bool:
@@ -159,13 +166,17 @@ class _Experiments:
         return self.example is not original
 
     def limits(self, group: list[Slot]) -> tuple[int, int | None, int, Tensors | None]:
-        """The smallest size, the largest if there is one, the step, and inputs at the largest."""
+        """The smallest size, the largest if there is one, the step, and inputs at the largest.
+
+        There are no such inputs if they would be too heavy to serve as an example.
+        """
         size, batch = self.size(group), self.groups[0]
         one_row = [(batch, 1)] if batch is not group and batch[0][1] == 0 else []
         one_row = one_row if one_row and self.accepts(*one_row) else []
+        budget = math.inf
 
         def accepts(other: int) -> bool:
-            return self.accepts(*one_row, (group, other))
+            return self.accepts(*one_row, (group, other), budget=budget)
 
         steps = (step for step in (1, *_STEPS) if size % step == 0)
         step = next(
@@ -182,10 +193,16 @@ class _Experiments:
                 above = range(good, trial, step)
                 if not accepts(above[-1]):
                     above = above[: bisect.bisect_left(above, True, key=lambda n: not accepts(n))]
+                if budget < math.inf:
+                    budget = LARGEST_RUN
+                    if not accepts(above[-1]) or self._last.bytes > budget:
+                        return low, above[-1], step, None
                 return low, above[-1], step, self.inputs(*one_row, (group, above[-1]))
             good, growth, cost = trial, self._last.bytes / (cost or math.inf), self._last.bytes
             if cost * max(growth, 2) > LIMIT_BYTES:
-                break
+                if any(self.example[name].is_floating_point() for name, _ in group):
+                    break
+                budget = _GLANCE_BYTES
         return low, None, step, None
 
 
@@ -242,9 +259,10 @@ def find_axes(model: nn.Module, example: Example, *more_examples: Example) -> Fr
         for name, axis in group:
             axes.setdefault(name, {})[axis] = label
         low, high, step, extreme = experiments.limits(group)
-        if high and extreme:
-            found.ranges[label] = low, high
+        if extreme:
             found.extremes.append(signature.example_with(extreme.values()))
+        if high:
+            found.ranges[label] = low, high
         elif low > step:
             found.notes.append(f"The model needs a {label} of at least {low}.")
         if step > 1:

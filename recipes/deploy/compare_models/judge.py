@@ -22,6 +22,10 @@ OWN_SHARE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torc
 """The share of its own size by which any element may differ. The half types get two units in the
 last place. float32 was given the error of a running sum of 1,000 equal terms, and float64 lies
 well below what one step in float32 would lose."""
+UNWITNESSED = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+"""The share of an output's size that is allowed where no model can show its own rounding."""
+OTHER_RUNTIMES_SLACK = 8
+"""They approximate exp, erf and their kin more coarsely than ONNX Runtime does on a CPU."""
 NEAR_ZERO = 1e-6
 """Chosen as ten units in the last place of 1: what is left where ordinary numbers cancel."""
 Tolerance = float | Mapping[torch.dtype, float] | None
@@ -375,8 +379,7 @@ class Close:
             return fault
         for (name, one), got in zip(wanted.items(), actual.values(), strict=True):
             # It is disturbed itself, and there may be no second run of its shape to say how much.
-            tolerance = None if one is expected[name] else 5 * OWN_SHARE.get(_real(one).dtype, 0)
-            outputs.append(_Output(name, one, got, tolerance))
+            outputs.append(_Output(name, one, got, None if one is expected[name] else UNWITNESSED))
         judgement = self._values(outputs, seen)
         note = judgement.note if judgement.fault else "ties or rounding decide the shapes"
         return replace(judgement, note=note)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .places import Place, current_place
-from .trees import map_tensors, tensors_in
+from .trees import map_tensors, storage_of, tensors_in
 
 _TOLERANCE, _GLANCE = 1e-4, 64
 """The first was chosen as five times what the judge allows any float32 value."""
@@ -61,16 +61,18 @@ class StepWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
-        operands = {_memory(t): t._version for t in tensors_in([args, kwargs])}
+        operands = {storage_of(t): t._version for t in tensors_in([args, kwargs])}
         result = func(*args, **kwargs)
         outputs = tensors_in(args[0] if name == "__setitem__" else result)
-        written = [t for t in outputs if _memory(t) and operands.get(_memory(t)) != t._version]
+        written = [
+            t for t in outputs if storage_of(t) and operands.get(storage_of(t)) != t._version
+        ]
         if written and (place := current_place()):
             parents = [self._writers[memory][0] for memory in operands if memory in self._writers]
             values = [tensor.detach().to("cpu", copy=True) for tensor in written]
             writers = {at: self._writers[at] for at in operands if at in self._writers}
             replay = partial(_replay, func, (args, kwargs), writers)
-            self._writers |= {_memory(t): (len(self.steps), n, t) for n, t in enumerate(written)}
+            self._writers |= {storage_of(t): (len(self.steps), n, t) for n, t in enumerate(written)}
             self.steps.append(Step(name.strip("_"), place, values, parents, replay))
         return result
 
@@ -80,9 +82,9 @@ def _replay(
 ) -> list[Tensor]:
     def rebuilt(operand: Tensor) -> Tensor:
         """An operand may be a view of what its parent wrote, and the call may write to it."""
-        if _memory(operand) not in writers:
+        if storage_of(operand) not in writers:
             return operand.detach().clone()
-        step, position, written = writers[_memory(operand)]
+        step, position, written = writers[storage_of(operand)]
         memory = operand.untyped_storage().clone()
         whole, view = (
             t.new_empty(0).set_(memory, t.storage_offset(), t.shape, t.stride())
@@ -94,11 +96,6 @@ def _replay(
     args, kwargs = map_tensors(operands, rebuilt)
     result = func(*args, **kwargs)
     return [t.cpu() for t in tensors_in(args[0] if result is None else result)]
-
-
-def _memory(tensor: Tensor) -> int:
-    plain = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel()
-    return tensor.untyped_storage().data_ptr() if plain else 0
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """What keeps a model or its examples from proving anything, in words that name the cause."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
+from .judge import Close
 from .signature import Tensors
 from .trees import Example, tensors_in
 
@@ -43,3 +44,14 @@ def not_finite(outputs: Tensors, inputs: Tensors, weights: Tensors) -> str | Non
         if hasattr(tensor, "isnan") and tensor.isnan().any()
     )
     return f"the outputs are NaN or infinite{next(sources, '')}"
+
+
+def differ(first: Tensors, second: Tensors) -> bool:
+    """Whether a `first` and a `second` run differ by more than the alignment of memory explains."""
+    return bool(Close(1e-5)(first, second, ()).fault)
+
+
+def is_random(subject: Callable[[Tensors], Tensors], inputs: Tensors) -> bool:
+    """Whether three runs of `subject` on the same `inputs` differ."""
+    first = subject(inputs)
+    return any(differ(first, subject(inputs)) for _ in range(2))

@@ -29,7 +29,7 @@ from .signature import Tensors, outputs_of
 from .trees import from_numpy
 from .usage import Usage
 
-_UNPACKED_BYTES = 500_000_000
+HEAVY_FILE_BYTES = 500_000_000
 """For speed, the runtime packs a copy of each matrix, and transposes one of a tied embedding.
 Beyond this size, memory matters more."""
 
@@ -50,7 +50,7 @@ def _open(source: str | bytes, literal: bool) -> Any:
         level = import_runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         settings |= {"graph_optimization_level": level, "enable_mem_reuse": False}
     with contextlib.suppress(OnnxFileError):  # the runtime will say what is wrong
-        if isinstance(source, str) and summarize(source).weight_bytes > _UNPACKED_BYTES:
+        if isinstance(source, str) and summarize(source).weight_bytes > HEAVY_FILE_BYTES:
             config["session.disable_prepacking"] = 1
             config["optimization.constant_folding_max_output_size_in_bytes"] = 50_000_000
     try:

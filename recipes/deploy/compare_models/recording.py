@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from .signature import Tensors
 from .trees import tensors_in
 
 MEMORY_BYTES, DISK_BYTES = 50_000_000, 2_000_000_000
@@ -20,11 +19,13 @@ def bytes_in(tree: Any) -> int:
     return sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(tree))
 
 
-def digest_of(inputs: Tensors) -> bytes:
-    """Equal for two `inputs` only if their shapes, types and bits are."""
-    digest = hashlib.sha1(str([(t.shape, t.dtype) for t in inputs.values()]).encode())
-    for tensor in inputs.values():
-        flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+def digest_of(tree: Any) -> bytes:
+    """Equal for the tensors in one `tree` and another only if their shapes, types and bits are."""
+    digest = hashlib.sha1()
+    for tensor in tensors_in(tree):
+        plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        flat = plain.resolve_conj().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        digest.update(f"{tensor.shape}{tensor.dtype}".encode())
         digest.update(flat.view(torch.uint8).numpy().data)
     return digest.digest()
 

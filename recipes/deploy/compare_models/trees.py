@@ -112,3 +112,11 @@ def named_outputs(result: Any) -> list[tuple[KeyPath, Tensor]]:
                 "return tensors, alone or in tuples, lists, dicts or dataclasses"
             )
     return outputs
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The address of the memory that `tensor` and its views share, or 0 if it has none."""
+    try:
+        return tensor.untyped_storage().data_ptr() if not tensor.is_nested and tensor.numel() else 0
+    except (RuntimeError, NotImplementedError, ValueError):  # sparse, lazy, or only a wrapper
+        return 0

@@ -14,7 +14,7 @@ from torch import Tensor
 from .places import owner_of
 from .rounding import Watcher
 from .signature import Tensors
-from .trees import tensors_in
+from .trees import storage_of, tensors_in
 
 _COMPARES = {"eq", "ne", "lt", "le", "gt", "ge", "clamp", "clamp_min", "clamp_max", "hardtanh"}
 _COMPARES |= {"threshold", "maximum", "minimum", "searchsorted", "bucketize", "isin"}
@@ -65,7 +65,7 @@ class Usage:
                 self.constants.append(float(number))
 
     def may_read(self, weight: Tensor) -> bool:
-        return self.decides or _memory(weight) in self.read
+        return self.decides or storage_of(weight) in self.read
 
     def note_index(self, name: str, length: int) -> None:
         self.indices[name] = min(length, self.indices.get(name, length))
@@ -75,21 +75,16 @@ class WritesToWeights(BaseException):
     """Raised before the write. It is no Exception, so that the model's own handlers let it pass."""
 
 
-def _memory(tensor: Tensor) -> int:
-    plain = tensor.layout == torch.strided and not tensor.is_nested
-    return tensor.untyped_storage().data_ptr() if plain else 0
-
-
 class _Survey(Watcher):
     def __init__(self, inputs: Tensors, weights: list[Tensor]) -> None:
         super().__init__()
-        self.usage, self._weights = Usage(), set(map(_memory, weights)) - {0}
+        self.usage, self._weights = Usage(), set(map(storage_of, weights)) - {0}
         # By memory, so that views count too. Each entry keeps its tensor, and so its address.
-        self._copies = {_memory(t): ({name}, t) for name, t in inputs.items() if t.numel()}
+        self._copies = {storage_of(t): ({name}, t) for name, t in inputs.items() if t.numel()}
         self._derived = {at: one for at, one in self._copies.items() if _is_integer(one[1])}
 
     def _sources(self, table: Mapping[int, tuple[set[str], Tensor]], value: Any) -> set[str]:
-        return {name for t in tensors_in(value) for name in table.get(_memory(t), [()])[0]}
+        return {name for t in tensors_in(value) for name in table.get(storage_of(t), [()])[0]}
 
     def becomes_a_size(self, value: Any) -> None:
         self.usage.counts |= self._sources(self._derived, value)
@@ -110,14 +105,14 @@ class _Survey(Watcher):
 
     def run(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         usage, operands = self.usage, [*args, *kwargs.values()]
-        if func._schema.is_mutable and {*map(_memory, tensors_in(args[:1]))} & self._weights:
+        if func._schema.is_mutable and {*map(storage_of, tensors_in(args[:1]))} & self._weights:
             raise WritesToWeights
         result = func(*args, **kwargs)
         if func.is_view:
             return result
-        outputs = [t for t in tensors_in(result) if _memory(t)]
+        outputs = [t for t in tensors_in(result) if storage_of(t)]
         usage.operators += 1
-        usage.read.update(map(_memory, tensors_in(operands)))
+        usage.read.update(map(storage_of, tensors_in(operands)))
         usage.decides |= name in _DECIDES
         usage.activation_bytes += sum(t.nbytes for t in outputs if not func._schema.is_mutable)
         self._note_indices(name, args)
@@ -136,7 +131,7 @@ class _Survey(Watcher):
         for table, follows in ((self._copies, name in _COPIES), (self._derived, True)):
             if follows and (sources := self._sources(table, operands)):
                 kept = [t for t in outputs if table is self._copies or _is_integer(t)]
-                table.update((_memory(t), (sources, t)) for t in kept)
+                table.update((storage_of(t), (sources, t)) for t in kept)
         return result
 
 

@@ -120,6 +120,11 @@ class Replayed:
     expected: Tensors | Exception
     actual: Tensors | Exception | None
 
+    @property
+    def is_large(self) -> bool:
+        """Whether its outputs alone fill a round."""
+        return bytes_in(self.expected) > _ROUND_BYTES
+
     def judged(self, reference: Reference, judge: Judge) -> Result:
         """The result. `judge` has `reference` record as many witnesses as it needs."""
         probe, expected, actual = self.probe, self.expected, self.actual

@@ -10,13 +10,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .judge import OWN_SHARE, Close
+from .judge import OWN_SHARE, UNWITNESSED, Close
 from .probes import Probe
 from .signature import Tensors
 from .usage import FEW
 
 _GLANCE = 256
-_BEYOND_NOISE = Close(1e-4)
+_BEYOND_NOISE = Close(UNWITNESSED[torch.float32])
 _WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 

@@ -110,14 +110,15 @@ def save(model: ir.Model | onnx.ModelProto, path: Path) -> list[Path]:
 def save_anew(
     files: list[Path],
     path: Path,
-    edit: Callable[[ir.Model], ir.Model] = lambda model: model,
+    edit: Callable[[ir.Model], ir.Model] | None = None,
+    *,
     weights: str | None = None,
 ) -> list[Path]:
     """Write the `files` that `save` made to `path`, with an `edit` that changes no weight.
 
     It returns the new files. A second file is moved and not copied, and `weights` is its new name.
     """
-    model = edit(load_graph(files[0]))
+    model = edit(load_graph(files[0])) if edit else load_graph(files[0])
     if not files[1:]:
         return save(model, path)
     data = Path(shutil.move(files[1], path.with_name(weights or _weights_name(path))))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -129,14 +130,14 @@ def load_graph(file: File) -> "ir.Model":
     """The model in `file`, to edit. A weight is read each time that it is used, and never kept."""
     import onnx_ir as ir
 
-    with Path(file).open("rb") as stream:
-        data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-
     def read(start: int, end: int) -> ir.TensorProtocol:
-        return ir.serde.deserialize_tensor(onnx.TensorProto.FromString(data[start:end]))
+        data = np.fromfile(path, np.uint8, end - start, offset=start)
+        return ir.serde.deserialize_tensor(onnx.TensorProto.FromString(data.data))
 
-    model = ir.serde.deserialize_model(parse_without_weights(data, ("graph", "initializer")))
-    ir.external_data.set_base_dir(model.graph, Path(file).absolute().parent)
+    path = Path(file).absolute()
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        model = ir.serde.deserialize_model(parse_without_weights(data, ("graph", "initializer")))
+    ir.external_data.set_base_dir(model.graph, path.parent)
     for value in model.graph.initializers.values():
         stub = value.const_value
         if isinstance(stub, ir.ExternalTensor) and str(stub.location).startswith(NOT_LOADED):

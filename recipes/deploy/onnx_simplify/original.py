@@ -15,6 +15,7 @@ from ..compare_models import (
     UnsupportedOutput,
     as_inputs,
     file_probes,
+    is_random,
     is_weak,
     made_up_examples,
     not_finite,
@@ -83,14 +84,20 @@ class Original:
                 f"The free axis {stuck[0][0]!r} ran only at size {stuck[0][1]}. "
                 "Pass examples in which it varies, or fix it with sizes."
             )
-        if verify(self._file, self._file, map(Probe.given, examples), Close(1e-4)).failures:
+        if any(is_random(self._file, example) for example in examples):
             raise ValueError("The model is random: two runs on one input differ.")
 
-    def largest_error(self, candidate: Subject, judge: Close) -> float:
-        """As a share of its output's scale. Raises `Mismatch` for the first probe that fails."""
+    def largest_error(
+        self, candidate: Subject, judge: Close, advice: Mapping[Any, str] | None = None
+    ) -> float:
+        """As a share of its output's scale. Raises `Mismatch` for the first probe that fails.
+
+        `advice` is what to add to the message, by the probe's kind of values.
+        """
         verification = verify(self._file, candidate, self.probes, judge)
         for failure in verification.failures:
             values = f" with values {failure.probe.values}" if failure.probe.kind else ""
             message = f"at {_sizes(failure.probe)}{values}, {failure.judgement.note}"
+            message += advice.get(failure.probe.kind, "") if advice else ""
             raise Mismatch(str(failure.judgement.fault), message)
         return max((output.max_rel for output in verification.outputs()), default=0.0)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...environment.scratch_beside import scratch_beside
-from ..compare_models import Close, Kind, outputs_of
+from ..compare_models import OTHER_RUNTIMES_SLACK, Close, Kind, outputs_of
 from ..onnx_compare import Mismatch
 from ..onnx_export import save
 from ..onnx_inspect import Value, fix_axes, load_model
@@ -30,8 +30,6 @@ _PACKAGES_AND_FILES = {
 }
 RUNTIMES = tuple(_PACKAGES_AND_FILES)
 _LARGE_INTEGERS = (Kind.BEYOND_FLOAT32, Kind.BEYOND_INT32)
-_SLACK = 8
-"""These runtimes approximate exp, erf and their kin more coarsely than ONNX Runtime does."""
 
 
 def _as_declared(array: NDArray[Any], value: Value) -> NDArray[Any]:
@@ -112,14 +110,12 @@ def _checked(
     feeds = [model._arrays(probe.make()) for probe in original.probes]
     _write_files(model, feeds[: len(original.checked_at)], ranges)
     results = iter(model._run_all(feeds))  # one process for all the probes
+    hint = ". If no integer of yours is beyond 2**24, pass small_integers=True"
+    judge, advice = Close(tolerance, OTHER_RUNTIMES_SLACK), dict.fromkeys(_LARGE_INTEGERS, hint)
     try:
-        error = original.largest_error(
-            lambda _: outputs_of(next(results)), Close(tolerance, _SLACK)
-        )
+        error = original.largest_error(lambda _: outputs_of(next(results)), judge, advice)
     except Mismatch as mismatch:
         message = f"{model.runtime} converted and ran it, but {mismatch}"
-        if any(kind.words in message for kind in _LARGE_INTEGERS):
-            message += ". If no integer of yours is beyond 2**24, pass small_integers=True"
         raise Mismatch(mismatch.kind, message) from None
     return dataclasses.replace(model, checked_at=original.checked_at, error=error)
 

@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from ..ort_threads import Settings, open_session
 from .methods import Layer, Method
 
-_OUTLIER, _HALF_MAX = 8, 65504
+_OUTLIER = 8
 Array = np.ndarray[Any, Any]
 
 
@@ -37,18 +37,16 @@ def _outlier(array: Array, axis: int, what: str) -> tuple[float, str]:
 
 
 def _why(node: onnx.NodeProto, x: Array, weight: Array, y: Array, method: Method) -> str:
-    if method.name == "float16":
+    if (most := method.overflows_at) < np.inf:
         peak = max(float(abs(one).max()) for one in (x, weight, y))
-        return f"it reaches {peak:,.0f}, and float16 overflows at {_HALF_MAX:,}" * (
-            peak > _HALF_MAX
-        )
+        return f"it reaches {peak:,.0f}, and {method.name} overflows at {most:,}" * (peak > most)
     axis = 1 if node.op_type == "Conv" else -1
     is_transposed = any(one.name == "transB" and one.i for one in node.attribute)
     along = int(node.op_type in ("Conv", "Gather") or is_transposed)
     found = [_outlier(weight, along, "its weights' channel")]
-    if node.op_type != "Gather" and "weight-only" not in method.name:
+    if node.op_type != "Gather" and method.rounds_inputs:
         found.insert(0, _outlier(x, axis, "its input channel"))
-    if "static" in method.name:
+    if method.rounds_outputs:
         found.append(_outlier(y, axis, "its output channel"))
     return next((words for ratio, words in found if ratio >= max(_OUTLIER, max(found)[0] / 4)), "")
 
@@ -124,7 +122,7 @@ class Ranking:
         x = self._clean.get(node.input[0], clean)
         why = _why(node, x, numpy_helper.to_array(self._weights[layer.weight]), clean, method)
         # On a CPU the runtime computes most of float16 in float32, which hides an overflow.
-        overflows = method.name == "float16" and bool(why)
+        overflows = method.overflows_at < np.inf and bool(why)
         error = np.nan_to_num([*errors, np.inf if overflows else 0], nan=1e30, posinf=1e30).max()
         return Damage(layer, float(error), why, overflows)
 

@@ -43,6 +43,10 @@ class Method:
     """The kinds of layer that it changes."""
     spreads: bool = False
     """It also rounds the operators between layers, so a kept layer's neighbours are kept too."""
+    rounds_inputs: bool = False
+    """It turns what a layer reads into integers, and with `rounds_outputs` what it writes."""
+    rounds_outputs: bool = False
+    overflows_at: float = math.inf
 
     def __call__(self, source: Path, target: Path, keep: Collection[str], feeds: Feeds) -> None:
         with quietly():
@@ -117,7 +121,7 @@ def _dynamic(
 
 def _static(
     operators: Sequence[str] | None,
-    calibration: str,
+    averages: bool,
     reduce: bool,
     source: Path,
     target: Path,
@@ -144,7 +148,7 @@ def _static(
         nodes_to_exclude=list(keep),
         extra_options={
             "MatMulConstBOnly": True,
-            "CalibMovingAverage": calibration == "mean extremes",
+            "CalibMovingAverage": averages,
         },
     )
 
@@ -211,12 +215,16 @@ def methods_for(layers: Sequence[Layer], is_decoder: bool, reduce: bool) -> list
     is_convolutional = sizes["Conv"] > (sizes["MatMul"] + sizes["Gemm"]) / 20
     suffix = ", reduced range" * reduce
     found = []
-    for calibration in () if is_decoder else ("extremes", "mean extremes")[: 1 + is_convolutional]:
-        convert = partial(_static, None if is_convolutional else every, calibration, reduce)
-        name = f"static int8 from {calibration}{suffix}"
-        found.append(Method(name, convert, every, spreads=is_convolutional))
+    for averages in () if is_decoder else (False, True)[: 1 + is_convolutional]:
+        convert = partial(_static, None if is_convolutional else every, averages, reduce)
+        name = f"static int8 from {'mean ' * averages}extremes{suffix}"
+        found.append(
+            Method(name, convert, every, is_convolutional, rounds_inputs=True, rounds_outputs=True)
+        )
     if sizes.keys() & {*dense}:
-        dynamic = Method(f"dynamic int8{suffix}", partial(_dynamic, dense, reduce), dense)
+        dynamic = Method(
+            f"dynamic int8{suffix}", partial(_dynamic, dense, reduce), dense, rounds_inputs=True
+        )
         found.insert(len(found) * is_convolutional, dynamic)
     if sizes["Conv"]:
         found.append(Method("weight-only int8", _convolution_weights, every))
@@ -224,7 +232,7 @@ def methods_for(layers: Sequence[Layer], is_decoder: bool, reduce: bool) -> list
         found.append(Method("weight-only int8", partial(_weights_only, 8), dense))
     if sizes["MatMul"] + sizes["Gemm"] > sizes["Conv"]:
         found.append(Method("weight-only int4", partial(_weights_only, 4), dense))
-    return [*found, Method("float16", _float16, every, spreads=True)]
+    return [*found, Method("float16", _float16, every, spreads=True, overflows_at=65504)]
 
 
 def with_neighbours(

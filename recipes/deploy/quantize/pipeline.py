@@ -17,6 +17,7 @@ from ..compare_models import (
     ProbeMaker,
     RunError,
     Tensors,
+    as_inputs,
     axes_of,
     verify,
 )
@@ -132,7 +133,7 @@ class _Verdict:
             return None
         self._judged.add(candidate.file)  # what follows is the same for either goal
         example = _one_row(search.typical) if calls.has_free_batch else search.typical
-        feed = calls.of(example)[0]  # a decoder's own steps meet many sizes
+        feed = as_inputs(runner.feed(example))  # a decoder's own steps meet many sizes
         if fault := not calls.is_decoder and _interface_fault(self._summary, candidate.file, feed):
             self.losses.append(f"{name} is no replacement, as {fault}")
             return None
@@ -188,7 +189,7 @@ def _choose(
                 notes = ["No faster file met the budget, so this is the smallest that did."]
                 return candidate, replace(report, notes=notes * (not goal and aim == "size"))
             if looks < len(verdict.looks) < _LOOKS:  # the search was lucky with its samples
-                waiting[:0] = search.more_careful(candidate, methods, aim)
+                waiting[:0] = search.more_careful(candidate, aim)
     return None, Report("refused", findings=[_refusal(search, verdict, goal)])
 
 
@@ -279,11 +280,11 @@ def quantize(
             return replace(report, notes=notes * bool(verdict.losses))
         if unjudged := [name for name in outputs if name not in budget.judged(outputs)]:
             notes.append(f"The budget does not cover {', '.join(unjudged)}.")
-        if any("vnni" in name for name in found) and "ic int8" in candidate.trial.method:
+        if any("vnni" in name for name in found) and candidate.method.rounds_inputs:
             notes.append(
                 "An x86 CPU without VNNI may saturate: quantise on the CPU that will serve."
             )
-        if candidate.trial.method == "float16":
+        if candidate.method.overflows_at < math.inf:
             notes.append("A CPU computes most of float16 in float32, so a GPU will round more.")
         kept = [
             _kept_layer(d, candidate.total_damage, _place(d, places, locate))

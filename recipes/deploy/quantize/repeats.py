@@ -1,22 +1,14 @@
 """Know a sample that was seen before, however it is padded this time."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
 
 import torch
 
-from ..compare_models import Tensors
+from ..compare_models import Tensors, digest_of
 
 FreeAxes = Mapping[str, Mapping[int, str]]
 """{input: {axis of one sample: its name}}"""
-
-
-def _digest(sample: Tensors) -> bytes:
-    digest = hashlib.sha1(str([tensor.shape for tensor in sample.values()]).encode())
-    for tensor in sample.values():
-        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.digest()
 
 
 def _trimmed(sample: Tensors, along: Mapping[str, int]) -> Iterator[Tensors]:
@@ -52,7 +44,7 @@ class Repeats:
         return [sample, *(form for form in forms[1:] if all(map(torch.numel, form.values())))]
 
     def is_new(self, sample: Tensors, may_be_padded: bool = True) -> bool:
-        digests = set(map(_digest, self._forms(sample) if may_be_padded else [sample]))
+        digests = set(map(digest_of, self._forms(sample) if may_be_padded else [sample]))
         if is_new := digests.isdisjoint(self._seen):
             self._seen |= digests
         return is_new

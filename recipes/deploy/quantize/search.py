@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -35,6 +36,7 @@ class _OutOfTime(Exception):
 class Candidate:
     file: Path
     trial: Trial
+    method: Method
     kept: Sequence[Damage]
     total_damage: float = 0
 
@@ -80,14 +82,11 @@ class Search:
         by_size = sorted(self.batches, key=lambda batch: batch.file.stat().st_size)
         return self.calls.prepared(by_size[len(by_size) // 2].load())
 
-    def _feed(self, batch: Tensors) -> dict[str, Any]:
-        return {name: t.numpy() for name, t in self.calls.of(batch, steps=0)[0].items()}
-
     def _calibration(self) -> Iterator[dict[str, Any]]:
         totals = itertools.accumulate((batch.rows for batch in self.batches), initial=0)
         for batch, before in zip(self.batches, totals, strict=False):
             if before < _CALIBRATION_ROWS:
-                yield self._feed(batch.load())
+                yield self.reference.feed(batch.load())
 
     @cached_property
     def _ranking(self) -> Ranking:
@@ -95,7 +94,7 @@ class Search:
         values = sum(tensor.numel() for tensor in batch.values())
         if self.calls.has_free_batch and (values > _RANKING_VALUES or self.calls.is_decoder):
             batch = {name: tensor[:2] for name, tensor in batch.items()}
-        return Ranking(self.source, self.layers, self._feed(batch), self.threads)
+        return Ranking(self.source, self.layers, self.reference.feed(batch), self.threads)
 
     def speedup(self, candidate: Runner, batch: Tensors, rounds: int) -> tuple[float, float, float]:
         calls = {"float": partial(self.reference, batch), "new": partial(candidate, batch)}
@@ -143,12 +142,12 @@ class Search:
             if worth(trial):
                 try:
                     score, passes = self._score(runner)
-                    if passes and method.name == "float16":
+                    if passes and method.overflows_at < math.inf:
                         passes = not any(one.overflows for one in self._ranked(method)[count:])
                     trial = replace(trial, score=score, outcome=PASSES if passes else MISSES)
                 except RuntimeError as error:
                     trial = replace(trial, speedup=None, outcome=f"fails: {str(error)[:160]}")
-        candidate = Candidate(file, trial, ranked[:count], sum(one.error for one in ranked))
+        candidate = Candidate(file, trial, method, ranked[:count], sum(one.error for one in ranked))
         if known:
             self.trials.remove(known.trial)
         self._built[method.name, count] = candidate
@@ -204,11 +203,9 @@ class Search:
         is_measured = trial.speedup is not None
         return is_measured and any(one.trial.method == method.name for one in self.passed)
 
-    def more_careful(
-        self, unlucky: Candidate, methods: Sequence[Method], goal: str
-    ) -> list[Candidate]:
+    def more_careful(self, unlucky: Candidate, goal: str) -> list[Candidate]:
         """The same method with twice the layers in float, if that passes and is still a gain."""
-        (method,) = (one for one in methods if one.name == unlucky.trial.method)
+        method = unlucky.method
         try:
             count = min(2 * unlucky.trial.kept or 2, len(self._ranked(method)) - 1)
             if count > unlucky.trial.kept:

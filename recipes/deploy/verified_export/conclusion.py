@@ -110,11 +110,12 @@ def conclude(choice: Choice, attempts: Attempts, loop: Loop | None, path: Path) 
     matched = [one for one in candidate.results.values() if one.outcome is Outcome.MATCHED]
     if Verification(tuple(matched)).proves_nothing:
         return replace(report, findings=[weak_reference("ties or rounding decide the outputs")])
+    elsewhere = [f"traced at {candidate.traced_at} instead of the example"]
     return replace(
         report,
         verdict="restricted" if restrictions or missing else "verified",
         files=publish(candidate.files, path),
-        repairs=candidate.repairs,
+        repairs=candidate.repairs + elsewhere * (candidate.traced_at is not trials.example),
         conditions=list(dict.fromkeys(map(str, [*candidate.guards, *conditions]))),
         notes=candidate.notes + report.notes,
     )

@@ -23,6 +23,7 @@ from ..compare_models import (
     Tensors,
     UnsupportedOutput,
     find_axes,
+    is_random,
     is_weak,
     map_tensors,
     not_finite,
@@ -33,7 +34,7 @@ from ..compare_models import (
 from ..onnx_export import Exporter, staging_folder
 from ..onnx_inspect import import_runtime
 from .conclusion import conclude, refusal
-from .diagnosis.eager_runs import first_random_call, is_random
+from .diagnosis.eager_runs import first_random_call
 from .diagnosis.explain import finding, weak_reference
 from .report import Report
 from .search import Search
@@ -64,7 +65,7 @@ def _probe(trials: Trials, as_found: Snapshot) -> Finding | None:
     if state := find_state(eager, trials.probes, as_found):
         return state_finding(state, eager.signature)
     eager.reset_shared = as_found.restore
-    if is_random(eager, example):
+    if is_random(eager.run, example.make()):
         cause = "The model gives other outputs on each run, even in eval mode"
         return finding("export-random", cause, first_random_call(eager, example))
     if all(probe.foreign or is_weak(eager(probe.make())) for probe in trials.probes):

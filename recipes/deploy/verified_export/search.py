@@ -67,9 +67,7 @@ class Search:
         trials.tell(None, "locating the fault")
         first_traces = [c for c in attempts.candidates if c.traced_at is trials.example]
         # A decision is not the cause if the other exporter got past it.
-        failures = [
-            f for f in attempts.failures if not (first_traces and "DataDependent" in f.kind)
-        ]
+        failures = [one for one in attempts.failures if not (first_traces and one.lacks_a_value)]
         findings = [explain_failure(one, trials) for one in failures]
         # The last file of each exporter is the least optimised, and so the nearest to the model.
         for candidate in {c.exporter: c for c in first_traces if c.exporter != "both"}.values():

@@ -7,6 +7,7 @@ from itertools import compress, islice
 from pathlib import Path
 
 from ..compare_models import (
+    HEAVY_FILE_BYTES,
     Close,
     Eager,
     Fault,
@@ -57,6 +58,10 @@ class Candidate:
         return next((one for one in self.guards if one.why and str(one) in message), None)
 
 
+def bytes_of(candidates: Iterable[Candidate]) -> int:
+    return sum(file.stat().st_size for one in candidates for file in one.files)
+
+
 class Trials:
     def __init__(self, eager: Eager, examples: list[Tensors], ranges: Ranges, tell: Tell) -> None:
         self.eager, self.signature, self.tell = eager, eager.signature, tell
@@ -84,8 +89,7 @@ class Trials:
 
     def file_of(self, candidate: Candidate) -> OnnxFile:
         if candidate not in self._open:
-            files = [file for one in [*self._open, candidate] for file in one.files]
-            if sum(file.stat().st_size for file in files) > OPEN_FILE_BYTES:
+            if bytes_of([*self._open, candidate]) > OPEN_FILE_BYTES:
                 self.close()
             self._open[candidate] = OnnxFile(candidate.files[0])
         return self._open[candidate]
@@ -109,6 +113,8 @@ class Trials:
             while probe not in candidate.results:
                 one = next(replayed)
                 self.tell(candidate.exporter, "")
+                if one.is_large and bytes_of([candidate]) > HEAVY_FILE_BYTES:
+                    self.close()  # judging takes ten times the outputs' memory
                 judge = self._judge(candidate, one.probe)
                 candidate.results[one.probe] = one.judged(self.eager, judge)
             is_bound = all(one.holds(probe.sizes) for one in candidate.binding)

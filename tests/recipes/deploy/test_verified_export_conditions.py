@@ -1,6 +1,7 @@
 """A condition means the same in Python, after simplifying, and inside a graph."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from torchbook.recipes.deploy.compare_models import Signature
+from torchbook.recipes.deploy.verified_export import verified_export
 from torchbook.recipes.deploy.verified_export.sizes.conditions import Question, parse_condition
 from torchbook.recipes.deploy.verified_export.sizes.graph_edits import add_checks
 
@@ -77,3 +79,19 @@ def test_words(source, words):
 @pytest.mark.parametrize("source", ["h >= 1", "Eq(?, 1)", "Unknown(h) > 1", "h + 1", "other > 1"])
 def test_what_cannot_serve_as_a_condition_is_dropped(source):
     assert parse_condition(Question(source), {"h": 32}) is None
+
+
+def test_a_file_with_a_range_is_built_once_and_verified_as_it_is_handed_over(tmp_path, monkeypatch):
+    opened, start = [], onnxruntime.InferenceSession
+
+    def spy(file, *args, **kwargs):
+        opened.extend([Path(file).read_bytes()] if isinstance(file, str) else [])
+        return start(file, *args, **kwargs)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", spy)
+    options = {"dynamic": {0: {0: "n"}}, "ranges": {"n": (1, 9)}, "exporters": ["legacy"]}
+    report = verified_export(
+        torch.nn.Linear(3, 2), torch.rand(2, 3), tmp_path / "m.onnx", **options
+    )
+    assert (report.verdict, report.conditions) == ("verified", ["n must be at most 9"])
+    assert opened == [report.files[0].read_bytes()]

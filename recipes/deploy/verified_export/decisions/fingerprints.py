@@ -3,10 +3,10 @@
 import hashlib
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...compare_models import digest_of
 from .origins import Origins, operands_in
 from .untraced import untraced
 
@@ -23,9 +23,7 @@ class Fingerprint:
         with untraced():
             if isinstance(tensor, nn.Parameter):  # copies of the model share their weights
                 return "weight", tensor.data_ptr(), tuple(tensor.shape)
-            flat = tensor.detach().to_dense().flatten().clone(memory_format=torch.contiguous_format)
-            held = hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
-            return held, tensor.dtype, tuple(tensor.shape)
+            return digest_of(tensor)
 
     def _described(self, value: Any) -> object:
         if isinstance(value, Tensor):

@@ -10,7 +10,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...compare_models import Eager, Place, Probe, current_place, in_model_code, is_users_file
-from ..state.histories import differ
 
 Line = tuple[str, int]
 
@@ -24,11 +23,6 @@ class _FirstRandomCall(TorchFunctionMode):
         if self.place is None and not torch.equal(before, torch.get_rng_state()):
             self.place = current_place()
         return result
-
-
-def is_random(eager: Eager, example: Probe) -> bool:
-    inputs = example.make()
-    return any(differ(eager(inputs), eager.run(inputs)) for _ in range(2))
 
 
 def first_random_call(eager: Eager, example: Probe) -> Place | None:

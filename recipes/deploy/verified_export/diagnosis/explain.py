@@ -5,10 +5,12 @@ import re
 import torch
 
 from ...compare_models import Fault, Finding, Place, Probe, RunError, locate
+from ..decisions.sealed import Opened
 from ..fixes import FIXES
 from ..sizes.conditions import Condition
-from ..tracing.attempts import UNEXPORTED
-from ..tracing.tracer import FROZEN, ExportFailure
+from ..tracing.attempts import Unexported
+from ..tracing.torch_internals import UNTRANSLATED
+from ..tracing.tracer import ExportFailure
 from ..trials import OFF_ITS_PATH, Candidate, Trials
 from .advice import undecided, unexported
 from .eager_runs import first_other_turn
@@ -38,25 +40,25 @@ def _frozen_value(place: Place | None) -> Finding:
 
 def explain_failure(failure: ExportFailure, trials: Trials) -> Finding:
     exporter = f"The {failure.exporter} exporter"
-    if failure.kind == "TimeoutError":
+    if failure.kind is TimeoutError:
         return finding("export-timeout", f"{exporter} was {failure.message}", failure.place)
-    if "DataDependent" in failure.kind:
+    if failure.lacks_a_value:
         return undecided(failure.place, "specialized integer" in failure.message)
-    if failure.kind == UNEXPORTED:
+    if failure.kind is Unexported:
         return unexported(failure.place)
     # torch raises a plain RuntimeError for this, so only its words can tell.
-    if failure.kind == FROZEN or re.search(
+    if failure.kind is Opened or re.search(
         r"\.numpy\(\) is not supported|data pointer of Tensor", failure.message
     ):
         return _frozen_value(failure.place)
-    if failure.kind in ("DispatchError", "UnsupportedOperatorError"):
+    if issubclass(failure.kind, UNTRANSLATED):
         operator = re.search(r"(?<=op=')\w+\.(\w+)|\w+::(\w+)", failure.message)
         # The default exporter records only the lines of `forward` methods, not of their helpers.
         steps = trials.eager.steps(trials.example.make())
         calls = (step.place for step in steps if operator and step.operation in operator.groups())
         cause = f"{exporter} cannot translate {operator[0] if operator else 'this operator'}"
         return finding("onnx-unsupported-op", cause, next(calls, failure.place))
-    cause = f"{exporter} raised {failure.kind}: {brief(failure.message)}"
+    cause = f"{exporter} raised {failure.kind.__name__}: {brief(failure.message)}"
     return finding("export-failed", cause, failure.place)
 
 

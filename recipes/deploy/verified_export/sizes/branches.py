@@ -129,7 +129,7 @@ class Branching:
         if not isinstance(tree, Fork) or len(files_in(tree)) > MAX_CLASSES:
             return None
         used = [parts[file] for file in files_in(tree)]
-        repairs = [one for part in used for one in part.repairs if not one.startswith("traced at")]
+        repairs = [one for part in used for one in part.repairs]
         questions = ", ".join(dict.fromkeys(_questions(tree)))
         repairs.append(f"joined {len(used)} exports under an If on {questions}")
         files = self._attempts.store(join(tree, self._trials.signature))

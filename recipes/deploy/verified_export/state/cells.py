@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...compare_models import digest_of, storage_of
 from .ownership import is_own_code, is_users_code
 
 MISSING: Any = object()
@@ -178,21 +179,8 @@ def members(value: Any) -> Iterator[_Member]:
         yield Step("link", type(value)), (type(value),), 0
 
 
-def storage_of(tensor: Tensor) -> int:
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError, ValueError):  # sparse, lazy, or only a wrapper
-        return 0
-
-
 def _is_copied(tensor: Tensor) -> bool:
     return not isinstance(tensor, nn.Parameter) and tensor.numel() <= _COPIED_ELEMENTS
-
-
-def _digest(tensor: Tensor) -> bytes:
-    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().resolve_conj()
-    flat = plain.cpu().flatten().clone(memory_format=torch.contiguous_format)
-    return hashlib.sha1(flat.view(torch.uint8).numpy().data).digest()
 
 
 def _generator_state(generator: Any) -> Any:
@@ -222,7 +210,7 @@ def mark(value: Any, is_untouched: Callable[[Tensor], bool] = lambda tensor: Fal
         if not storage_of(value):
             return None
         is_unread = not _is_copied(value) and is_untouched(value)
-        return value.shape, value.dtype, value.data_ptr() if is_unread else _digest(value)
+        return value.shape, value.dtype, value.data_ptr() if is_unread else digest_of(value)
     if isinstance(value, np.ndarray):
         return value.shape, hashlib.sha1(value.tobytes()).digest()
     if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
@@ -286,7 +274,7 @@ def _refill(container: Any, saved: list[Any]) -> None:
 def _put_back(tensor: Tensor, view: Tensor, copy: Tensor | None) -> None:
     if (tensor.data_ptr(), tensor.shape) != (view.data_ptr(), view.shape):
         tensor.data = view
-    if copy is not None and _digest(view) != _digest(copy):
+    if copy is not None and digest_of(view) != digest_of(copy):
         with torch.inference_mode(view.is_inference()):
             view.copy_(copy)
 

@@ -5,17 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...compare_models import Close, Probe, Tensors
+from ...compare_models import Probe, Tensors, differ
 from .cells import Cell, Path
 from .watching import Watch
 
 Changes = dict[Path, Any]
 """The marks of the cells that are not as they were at the start."""
-
-
-def differ(first: Tensors, second: Tensors) -> bool:
-    """Beyond what one library does from run to run, as memory is aligned this way or that."""
-    return bool(Close(1e-5)(first, second, ()).fault)
 
 
 def _apart(first: Changes, second: Changes) -> set[Path]:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compare_models import Eager, Probe
+from ...compare_models import Eager, Probe, differ
 from .cells import Path, cells_of, write
-from .histories import differ
 from .observing import left_as_found
 
 _OTHER_VALUES = (0, 100, 1e6, -1e6)

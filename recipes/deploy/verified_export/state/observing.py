@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...compare_models import Eager, Place, Probe
+from ...compare_models import Eager, Place, Probe, differ
 from .cells import MISSING, Cell, Path, Snapshot, Step, is_iterator
 from .flow import Flow, Reach, Source, is_read_by_torch
-from .histories import Histories, differ
+from .histories import Histories
 from .ownership import is_users_code
 from .records import State, Variable, describe, variable_of
 from .watching import Function, Moment, Position, Watch

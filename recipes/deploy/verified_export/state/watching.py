@@ -8,15 +8,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...compare_models import Eager, Place, Tensors, current_place, place_of_lines, tensors_in
-from .cells import Cell, Path, Snapshot, cells_of, mark, members, read, storage_of
+from ...compare_models import (
+    Eager,
+    Place,
+    Tensors,
+    current_place,
+    place_of_lines,
+    plain_cond,
+    storage_of,
+    tensors_in,
+)
+from .cells import Cell, Path, Snapshot, cells_of, mark, members, read
 from .ownership import is_own_code
 
 Site = tuple[CodeType, int]
@@ -77,10 +85,6 @@ class _CopyOnWrite(TorchDispatchMode):
         self.saved.clear()
 
 
-def _plain_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    return (true_fn if pred else false_fn)(*operands)
-
-
 @contextlib.contextmanager
 def _same_noise() -> Iterator[None]:
     """Every call draws the same numbers, so that randomness is not taken for state."""
@@ -133,7 +137,7 @@ class Watch:
         @contextlib.contextmanager
         def watching() -> Iterator[None]:
             previous = sys.gettrace()
-            with _same_noise(), mock.patch.object(torch, "cond", _plain_cond), self._writes:
+            with _same_noise(), plain_cond(), self._writes:
                 sys.settrace(tracer or self._note)
                 try:
                     yield

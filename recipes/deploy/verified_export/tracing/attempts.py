@@ -27,14 +27,17 @@ from ..sizes.boundaries import add_boundary
 from ..sizes.conditions import Condition, Question, parse_condition
 from ..sizes.graph_edits import add_checks, declare_output_shapes, share_tied_weights
 from ..sizes.restriction import stated_limits
-from ..trials import OPEN_FILE_BYTES, Candidate, Trials
+from ..trials import OPEN_FILE_BYTES, Candidate, Trials, bytes_of
 from .deadline import deadline
 from .settings import settings_to_try
 from .tracer import ExportFailure, Tracer
 
 MOST_INNER_CONDITIONS = 24
 """Per trace, of those from inside torch. All that the model's code asks for are kept."""
-UNEXPORTED = "UnexportedDecision"
+
+
+class Unexported(Exception):
+    """Stands for a decision that the model makes only while it is not being exported."""
 
 
 class Attempts:
@@ -91,13 +94,13 @@ class Attempts:
         # With its limits in from the start, a file that is right needs verifying only once.
         if checks := stated_limits(candidate, trials) * (candidate.traced_at is trials.example):
             add_checks(model, trials.signature, checks)
-        files = self.store(model)
-        if sum(file.stat().st_size for file in files) > OPEN_FILE_BYTES:
+        candidate = replace(candidate, files=self.store(model), checks=checks, results={})
+        if bytes_of([candidate]) > OPEN_FILE_BYTES:
             # The exporter's own copies, such as convolutions with their BatchNorm, can now go.
-            for name, stored in load_graph(files[0]).graph.initializers.items():
+            for name, stored in load_graph(candidate.files[0]).graph.initializers.items():
                 model.graph.initializers[name].const_value = stored.const_value
-        self.candidates.append(replace(candidate, files=files, checks=checks, results={}))
-        return self.candidates[-1]
+        self.candidates.append(candidate)
+        return candidate
 
     def _alone(self, path: Path, model: ir.Model) -> OnnxFile:
         return OnnxFile(self.store(straight(path, model))[0])
@@ -165,12 +168,11 @@ class Attempts:
             key=lambda one: not runs.run(at).follows(one.script) if one.decisions else 0,
         )
         if hidden := unexported_decision(self.trials, self.eager, at, paths, tracer.setting.skips):
-            self.failures.append(ExportFailure(tracer.exporter, UNEXPORTED, "", hidden.place))
+            self.failures.append(ExportFailure(tracer.exporter, Unexported, "", hidden.place))
             return
         repairs = [repair for path in paths for repair in path.repairs]
         repairs += ["did the work on empty selections too"] * bool(tracer.setting.skips)
         repairs += ["used the legacy exporter"] * (tracer.exporter == "legacy")
-        repairs += [f"traced at {at} instead of the example"] * (at is not self.trials.example)
         candidate = Candidate([], tracer.exporter, at, list(dict.fromkeys(repairs)))
         candidate.assumed = list(dict.fromkeys(c for path in paths for c in path.assumed))
         has_paths = isinstance(tree, Turn)
@@ -215,7 +217,7 @@ class Attempts:
             if not setting.stands_in and not is_first:
                 del self.failures[failed:]  # what went wrong earlier is nearer to the cause
             is_first = False
-            if any(one.kind == "TimeoutError" for one in self.failures[start:]):
+            if any(one.kind is TimeoutError for one in self.failures[start:]):
                 return
             if is_watched and last and not self.trials.failure_by_values(last, at):
                 return

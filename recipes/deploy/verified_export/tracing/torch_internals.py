@@ -1,4 +1,4 @@
-"""The tracing's uses of torch's private API. If one of them moves, the export goes on without it:
+"""The tracing's uses of torch's private API. If a hook moves, the export goes on without it:
 the probes then find shape conditions unaided, and a failure may be reported without its line."""
 
 import contextlib
@@ -12,6 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.onnx._internal.exporter._errors import DispatchError
+from torch.onnx.errors import UnsupportedOperatorError
 
 from ...compare_models import Place, causes_of, current_place, in_model_code, place_of_lines
 from ...onnx_export import to_onnx
@@ -19,6 +23,8 @@ from ..decisions.deciding import is_own
 from ..sizes.conditions import Question
 
 _MOVED = (AttributeError, TypeError, KeyError)
+NEEDS_A_VALUE = (GuardOnDataDependentSymNode, DataDependentOutputException)
+UNTRANSLATED = (DispatchError, UnsupportedOperatorError)
 
 
 def unwrap_compiled(module: nn.Module) -> nn.Module | None:

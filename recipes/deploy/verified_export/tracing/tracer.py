@@ -18,19 +18,22 @@ from ..repairs import Repairs
 from ..sizes.conditions import Condition, Question
 from ..trials import Trials
 from .deadline import deadline
-from .torch_internals import place_of_failed_node, recording_shape_conditions
+from .torch_internals import NEEDS_A_VALUE, place_of_failed_node, recording_shape_conditions
 
-FROZEN = "FrozenValues"
 Learn = Callable[[Iterable[Question], Probe], list[Condition]]
 
 
 @dataclass(frozen=True)
 class ExportFailure:
     exporter: str
-    kind: str
-    """The name of the exception's type."""
+    kind: type[BaseException]
+    """The type of the innermost exception."""
     message: str
     place: Place | None
+
+    @property
+    def lacks_a_value(self) -> bool:
+        return issubclass(self.kind, NEEDS_A_VALUE)
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,8 @@ class Tracer:
     def _failure(self, error: BaseException) -> ExportFailure:
         root = error if isinstance(error, TimeoutError) else causes_of(error)[-1]
         place = place_of_error(error) or place_of_failed_node(error)
-        kind = FROZEN if isinstance(root, Opened) else type(root).__name__
-        self.trials.tell(self.exporter, f"{self.exporter} exporter failed: {kind}")
-        return ExportFailure(self.exporter, kind, str(root), place)
+        self.trials.tell(self.exporter, f"{self.exporter} exporter failed: {type(root).__name__}")
+        return ExportFailure(self.exporter, type(root), str(root), place)
 
     def trace(self, at: Probe, script: Script) -> Path | ExportFailure:
         signature, questions = self.trials.signature, list[Question]()
@@ -83,6 +85,6 @@ class Tracer:
             return self._failure(error)
         assumed, decisions = self.learn(questions, at), watch.run.decisions
         if frozen := [one for one in decisions if one.asked is Asked.VALUES]:
-            return ExportFailure(self.exporter, FROZEN, "", frozen[0].place)
+            return ExportFailure(self.exporter, Opened, "", frozen[0].place)
         kept = ["kept a Python number in the graph"] * watch.has_stood_in
         return Path(traced, decisions, at, assumed, [*repairs.applied, *kept])
