@@ -32,6 +32,7 @@ from torchbook.recipes.deploy.replay import check, start_session
 
 MODELS = "timm:resnet18.a1_in1k hf:sentence-transformers/all-MiniLM-L6-v2"
 MODELS += " hf:distilbert/distilgpt2 hf:google-t5/t5-small"
+_NEHALEM = "an emulated Nehalem, without AVX"
 Machines = dict[str, tuple[list[str], list[str]]]
 """By name: the words that start Python, and check.py's options."""
 Edit = Callable[[list[onnx.TensorProto], random.Random], None]
@@ -55,7 +56,7 @@ def machines(folder: Path) -> Machines:
         "the OpenVINO provider": ([openvino], ["--provider", "OpenVINO"]),
     }
     if qemu := shutil.which("qemu-x86_64"):
-        found["an emulated Nehalem, without AVX"] = [qemu, "-cpu", "Nehalem", old], []
+        found[_NEHALEM] = [qemu, "-cpu", "Nehalem", old], []
     return found
 
 
@@ -179,6 +180,12 @@ def run() -> Iterator[Target]:
                 small, own = quantised(file, example, False, is_static)
                 what = "Full-range int8 files that fail here, as they should on AVX2 without VNNI"
                 count(what, not check(own, small).passed)
+                if nehalem := others.get(_NEHALEM):
+                    count(
+                        f"Right full-range files that pass on {_NEHALEM}",
+                        passes_on(nehalem, own, small),
+                    )
     for what, total in tried.items():
-        least = total if what.startswith("Right") else None
+        # OpenVINO has faults of its own, which the check is right to report.
+        least = total if what.startswith("Right") and "OpenVINO" not in what else None
         yield Target(what, hits[what], f"of {total}", at_least=least)

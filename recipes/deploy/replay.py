@@ -34,6 +34,7 @@ __all__ = [
 ]
 
 CPU, FORMAT = "CPUExecutionProvider", 1
+_EXACT_INT8 = "session.x64quantprecision"
 
 
 class Verdict(NamedTuple):
@@ -247,6 +248,7 @@ def check(
 ) -> Verdict:
     """Run the probes in `folder` on `file`, with the runtime's `provider` and its `options`.
 
+    An option that starts with "session." is an entry of the session's configuration.
     Where a model has two files, `file` is either one, or their folder. Raises ValueError if the
     check, the file or the provider cannot be used.
     """
@@ -255,9 +257,11 @@ def check(
     name = known.get(provider.lower()) or known.get(f"{provider.lower()}executionprovider")
     if not name:
         raise ValueError(f"this ONNX Runtime has no {provider}, only {', '.join(known.values())}")
+    own = dict(options or {})
+    config = {key: own.pop(key) for key in list(own) if key.startswith("session.")}
     with tempfile.TemporaryDirectory() as scratch:
         profile = {"enable_profiling": name != CPU, "profile_file_prefix": f"{scratch}/profile"}
-        files, sessions = _open(facts, Path(file), (name, dict(options or {})), **profile)
+        files, sessions = _open(facts, Path(file), (name, own), config=config, **profile)
         results = [(probe["name"], *judge_probe(sessions, probe)) for probe in probes]
         is_used, where = _placement(sessions, name) if name != CPU else (True, "")
     del sessions
@@ -271,6 +275,13 @@ def check(
         lines.append(f"The largest error is {max(shares):.0%} of its bound.")
     else:
         lines = [f"Failed: {where}"]
+    # Saturation can hide within the room that int8 needs, so it is looked for by itself.
+    if facts.get("quantised") and name == CPU and _EXACT_INT8 not in config and max(shares) > 0.2:
+        precise = check(folder, file, options={**(options or {}), _EXACT_INT8: "1"})
+        if precise.passed and sum(precise.shares) < 0.7 * sum(shares):
+            faults = [f"Failed: this CPU saturates on the int8 products of {file}."]
+            lines = [*faults, f"It comes closer, and passes, with --option {_EXACT_INT8}=1."]
+            lines.append("Serve it with that session entry, or quantise it on such a CPU.")
     if faults and is_used and name == "CUDAExecutionProvider" and "use_tf32" not in (options or {}):
         exact = check(folder, file, name, options={**(options or {}), "use_tf32": "0"}).passed
         lines.append(
@@ -292,7 +303,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", help="the ONNX file, or the folder of an export")
     parser.add_argument("--provider", default=CPU, metavar="NAME", help="such as CUDA or TensorRT")
-    parser.add_argument("--option", action="append", metavar="KEY=VALUE", help="of the provider")
+    parser.add_argument(
+        "--option", action="append", metavar="KEY=VALUE", help="of the provider, or a session entry"
+    )
     try:
         given = parser.parse_args()
         options = dict(one.partition("=")[::2] for one in given.option or ())

@@ -164,6 +164,7 @@ def write(
     reference: str,
     conditions: Sequence[str],
     samples: bool,
+    quantised: bool = False,
 ) -> Check:
     """Write the check of `probes`, if it can fail and the files in `sessions` pass it."""
     if not proven(probes):
@@ -175,6 +176,7 @@ def write(
         "files": [_facts_of(summary) for summary in summaries],
         "conditions": list(conditions),
         "reference": reference,
+        "quantised": quantised,
         "written_with": f"ONNX Runtime {import_runtime().__version__}",
         "holds_samples": samples,
     }

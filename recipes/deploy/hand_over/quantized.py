@@ -168,4 +168,4 @@ def write_quantized_check(
     facts: Any = {"reference": reference, "conditions": conditions, "samples": samples}
     is_half = any(weight.dtype == "float16" for weight in summary.weights)
     probes = _expecting(runs, _LEAST_IN_HALF if is_half else _LEAST)
-    return write(folder, probes + refusals, [summary], sessions[:1], **facts)
+    return write(folder, probes + refusals, [summary], sessions[:1], quantised=True, **facts)

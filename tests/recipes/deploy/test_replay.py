@@ -223,6 +223,24 @@ def test_tf32_is_blamed_only_if_the_file_passes_without_it(folder, file, on_cuda
     assert check(folder, file, "cuda", options={"use_tf32": "0"}).passed == (not error)
 
 
+@pytest.mark.parametrize(("exact_error", "passes"), [(0, False), (5e-4, True)])
+def test_saturation_is_named_only_if_exact_products_help(
+    folder, file, monkeypatch, exact_error, passes
+):
+    facts = json.loads((folder / "check.json").read_text())
+    (folder / "check.json").write_text(json.dumps(facts | {"quantised": True}))
+
+    def stand_in(file, providers, config, **_):
+        error = exact_error if config.get("session.x64quantprecision") else 5e-4
+        body = f"c = Constant<value_float={error / 3:.6f}>() y = Sum(x, x, c)"
+        return start_session(save(file.with_name("b.onnx"), body))
+
+    monkeypatch.setattr(replay, "start_session", stand_in)
+    verdict = check(folder, file)
+    assert verdict.passed == passes != ("this CPU saturates" in str(verdict))
+    assert check(folder, file, options={"session.x64quantprecision": "1"}).passed
+
+
 def test_a_session_takes_settings_and_entries(file):
     session = start_session(file.read_bytes(), config={"an.entry": 1}, intra_op_num_threads=1)
     options = session.get_session_options()
