@@ -133,10 +133,10 @@ def test_a_model_that_takes_no_made_up_input_needs_samples(tmp_path, folder):
 
 
 def test_a_large_image_is_stored_as_a_tile(tmp_path, folder):
-    model, x = nn.Conv2d(3, 2, 4, 4), torch.rand(1, 3, 800, 1333)
+    model, x = nn.Conv2d(1, 1, 8, 8), torch.rand(1, 1, 800, 1333)
     file = exported(model, (x,), tmp_path / "m.onnx")
-    assert write_check(model, x, file, folder).size < 5e6
-    assert check(folder, file).passed and stored(folder)[0].size < x.numel() / 10
+    assert write_check(model, x, file, folder).size < 3e6
+    assert check(folder, file).passed and stored(folder)[0].size < x.numel() / 5
 
 
 def test_one_edited_class_among_150000_is_caught(tmp_path, folder):
