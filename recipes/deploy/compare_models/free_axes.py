@@ -114,7 +114,7 @@ class _Experiments:
         return Values(self.example, axes, self.eager.usage, 0).make(sizes, Change(Kind.STRETCHED))
 
     def accepts(self, *changes: tuple[list[Slot], int], budget: float = math.inf) -> bool:
-        """A run that has not failed after `budget` bytes of activations is broken off, and counts."""
+        """A run is broken off after `budget` bytes of activations, and then counts as accepted."""
         try:
             self._last = _Counting()
             self._last.budget = budget

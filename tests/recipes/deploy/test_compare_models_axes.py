@@ -27,6 +27,20 @@ def test_a_table_of_positions_gives_a_limit_and_a_mask_follows_its_tokens():
     assert [example[0].shape for example in found.extremes] == [(1, 77)]
 
 
+@pytest.mark.parametrize(("positions", "extremes"), [(512, [(1, 512)]), (3000, [])])
+def test_a_limit_is_found_beyond_the_lengths_that_are_cheap_to_run(positions, extremes):
+    def encode(x, _, words, places):
+        hidden = words(x) + places(torch.arange(x.shape[1]))
+        for _ in range(300):  # 2.4 MB for each token, on a device that computes nothing
+            torch.empty(x.shape[1], 2000, device="meta")
+        return hidden
+
+    model = Calls(encode, nn.Embedding(9, 4), nn.Embedding(positions, 4))
+    found = find_axes(model, (torch.randint(9, (2, 6)),))
+    assert found.ranges == {"sequence": (1, positions)}
+    assert [example[0].shape for example in found.extremes] == extremes
+
+
 @pytest.mark.parametrize("patch", [4, 14])
 def test_multiples_of_a_patch(patch):
     model = Calls(lambda x, y, fold: fold(x), nn.PixelUnshuffle(patch))
