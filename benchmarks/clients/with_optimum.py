@@ -6,6 +6,7 @@ import sys
 import wave
 
 import numpy as np
+from PIL import Image
 
 
 def main(kind: str, folder: str, given: str) -> None:
@@ -17,6 +18,9 @@ def main(kind: str, folder: str, given: str) -> None:
             sound = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
         processor = transformers.AutoProcessor.from_pretrained(folder)
         inputs = processor(sound, sampling_rate=16_000, return_tensors="pt")
+    elif given.endswith(".png"):
+        processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        inputs = processor(Image.open(given).convert("RGB"), return_tensors="pt")
     elif tokenizer.chat_template:
         options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
         inputs = tokenizer.apply_chat_template([{"role": "user", "content": given}], **options)

@@ -11,6 +11,9 @@ if (given.endsWith(".wav")) {
   const samples = new Int16Array(new Uint8Array(readFileSync(given).subarray(44)).buffer);
   const processor = await library.AutoProcessor.from_pretrained(folder);
   inputs = await processor(Float32Array.from(samples, (sample) => sample / 32768));
+} else if (given.endsWith(".png")) {
+  const processor = await library.AutoProcessor.from_pretrained(folder);
+  inputs = await processor(await library.RawImage.read(given));
 } else if (tokenizer.chat_template) {
   const options = { add_generation_prompt: true, return_dict: true };
   inputs = tokenizer.apply_chat_template([{ role: "user", content: given }], options);

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["Cache", "decode", "encode", "generate"]
+__all__ = ["Cache", "decode", "encode", "encode_images", "generate"]
 
 Array = NDArray[Any]
 
@@ -20,10 +20,11 @@ Array = NDArray[Any]
 class Cache:
     """Feeds a decoder's `session` call after call, and keeps its keys and values in between.
 
-    `encoded` comes from `encode`. Raises ValueError if the file keeps no cache.
+    `encoded` comes from `encode` or `encode_images`. Raises ValueError if the file keeps no cache,
+    or takes embeddings and has nothing to make them.
     """
 
-    def __init__(self, session: Any, encoded: Mapping[str, Array] | None = None) -> None:
+    def __init__(self, session: Any, encoded: Mapping[str, Any] | None = None) -> None:
         self._session, self._encoded = session, encoded or {}
         self._declared = {one.name: one for one in session.get_inputs()}
         self._past: dict[str, Array] = {}
@@ -35,6 +36,8 @@ class Cache:
         """{output: the input that it becomes in the next call}"""
         if not self.feeds:
             raise ValueError("the file has no past_key_values inputs, so it keeps no cache")
+        if "inputs_embeds" in self._declared and "embed" not in self._encoded:
+            raise ValueError("the file takes inputs_embeds, so pass what encode_images returns")
 
     def _empty(self, name: str, rows: int) -> Array:
         one = self._declared[name]
@@ -49,6 +52,8 @@ class Cache:
         positions = (mask.cumsum(1) - 1).clip(0)[:, -tokens.shape[1] :] + first_position
         feed = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
         feed |= {"use_cache_branch": np.array([bool(self._past)]), **self._encoded}
+        if embed := self._encoded.get("embed"):
+            feed["inputs_embeds"] = embed(tokens, mask.shape[1] - tokens.shape[1])
         feed |= self._past or {name: self._empty(name, len(tokens)) for name in self.feeds.values()}
         return {name: feed[name] for name in self._declared}
 
@@ -75,12 +80,40 @@ def encode(session: Any, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
     return encoded
 
 
+def encode_images(
+    vision: Any, embedding: Any, inputs: Mapping[str, ArrayLike], image_token_id: int
+) -> dict[str, Any]:
+    """Put the features of images into a prompt. The result is `generate`'s `encoded`.
+
+    `vision` and `embedding` are the sessions of vision_encoder.onnx and embed_tokens.onnx, and
+    `inputs` is what the processor gives, with or without images. Raises ValueError unless the
+    prompt has one `image_token_id` for each feature.
+    """
+    ids = np.asarray(inputs["input_ids"], np.int64)
+    (prompt,) = embedding.run(["inputs_embeds"], {"input_ids": ids})
+    features, places = prompt[0, :0], ids == image_token_id
+    if "pixel_values" in inputs:
+        types = {one.name: bool if "bool" in one.type else None for one in vision.get_inputs()}
+        feed = {name: np.asarray(inputs[name], dtype) for name, dtype in types.items()}
+        features = vision.run(["image_features"], feed)[0].reshape(-1, prompt.shape[-1])
+    if len(features) != places.sum():
+        raise ValueError(f"{places.sum()} image tokens cannot take {len(features)} features")
+    prompt[places] = features
+
+    def embed(tokens: Array, start: int) -> Array:
+        known = prompt[:, start : start + tokens.shape[1]]
+        (plain,) = embedding.run(["inputs_embeds"], {"input_ids": tokens})
+        return np.concatenate([known, plain[:, known.shape[1] :]], 1)
+
+    return {"embed": embed}
+
+
 def decode(
     session: Any,
     input_ids: ArrayLike,
     attention_mask: ArrayLike | None = None,
     *,
-    encoded: Mapping[str, Array] | None = None,
+    encoded: Mapping[str, Any] | None = None,
 ) -> Iterator[Array]:
     """Yield each row's likeliest next token, for as long as you ask. Pad prompts on the left.
 
@@ -111,7 +144,7 @@ def generate(
     max_new_tokens: int,
     eos_token_id: int | Sequence[int] = (),
     pad_token_id: int = 0,
-    encoded: Mapping[str, Array] | None = None,
+    encoded: Mapping[str, Any] | None = None,
 ) -> Array:
     """The new tokens, (batch, at most `max_new_tokens`). A row that has ended is padded.
 

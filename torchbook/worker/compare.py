@@ -45,7 +45,7 @@ def _compare_decoding(job: Job, tell: Tell) -> Event | None:
         given = load_examples(job["examples"], [], pretrained.preprocess)
         example, *more = (split_example(one, types)[0] for one in given)
     tell(None, "comparing decoding loops")
-    path = file.parent if "encoder_hidden_states" in names else file
+    path = file.parent if pretrained.files[1:] else file
     comparison = compare_generation(pretrained.model, example, path, more_examples=more)
     return _event(comparison, pretrained.notes)
 

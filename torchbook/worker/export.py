@@ -50,6 +50,8 @@ def _export(job: Job, tell: Tell) -> Event:
         pretrained = load_pretrained(
             job["model"], job["dtype"], lambda message: tell(None, message)
         )
+        if job.get("check") and "vision_encoder.onnx" in pretrained.files:
+            raise UsageError("a check cannot yet put an image into a prompt; drop --check.")
         report = export_pretrained(
             pretrained, output, staging=staging, fused=job["fuse"], **options
         )

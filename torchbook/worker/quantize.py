@@ -57,9 +57,9 @@ def run(job: Job, tell: Tell) -> Event:
     notes, conditions, are_classes = [], [], None
     if is_model_spec(spec):
         loaded = load_pretrained(spec, progress=lambda message: tell(None, message))
-        if loaded.generates and loaded.model.config.is_encoder_decoder:
+        if loaded.files[1:]:
             raise UsageError(
-                "an encoder-decoder cannot be quantised whole; its encoder's file can."
+                f"a model of several files cannot be quantised whole; its {loaded.files[0]} can."
             )
         preprocess, source = loaded.preprocess, scratch / "float.onnx"
         next(stream_examples(job["examples"], [], preprocess))  # a wrong path should not wait
@@ -70,7 +70,10 @@ def run(job: Job, tell: Tell) -> Event:
         conditions = exported.conditions
         notes = loaded.notes + [f"The file checks that {one}." for one in conditions]
         locate = source_lines(loaded.model, loaded.examples[0])
-    shapes = [one.shape for one in summarize(source).require_usable().inputs[:1] if one.shape]
+    inputs = summarize(source).require_usable().inputs
+    if {"inputs_embeds", "past_key_values.0.key"} <= {one.name for one in inputs}:
+        raise UsageError("a decoder that takes embeddings cannot be quantised; its encoder can.")
+    shapes = [one.shape for one in inputs[:1] if one.shape]
     first: list[Any] = []
     report = quantize(
         source,

@@ -87,6 +87,25 @@ def batches(
     return [preprocess([samples[0], samples[-1]]), preprocess(samples[:1])]
 
 
+def prompts_with_photos(processor: Any, photos: Sequence[Image.Image]) -> dict[str, Tensor]:
+    """A batch for a model such as LLaVA. One prompt has one photograph, and the other two."""
+    if not photos:
+        raise ValueError("this model takes photos; pass some real ones")
+    first, last = photos[0].convert("RGB"), photos[-1].convert("RGB")
+    images, texts = [[first], [last, first.rotate(90)]], []
+    for own, text in zip(images, TEXTS, strict=False):
+        if processor.chat_template:
+            content = [*({"type": "image"} for _ in own), {"type": "text", "text": text}]
+            turn = {"role": "user", "content": content}
+            texts.append(processor.apply_chat_template([turn], add_generation_prompt=True))
+        else:
+            texts.append(f"{getattr(processor, 'image_token', '')}" * len(own) + text)
+    # Each tile costs as much as a whole photograph, and to the files it is one.
+    splits = getattr(processor.image_processor, "do_image_splitting", False)
+    options = {"do_image_splitting": False} if splits else {}
+    return dict(processor(text=texts, images=images, padding=True, return_tensors="pt", **options))
+
+
 def random_tokens(vocabulary: int, left: bool) -> list[dict[str, Tensor]]:
     """For a folder that holds no tokenizer."""
     random, found = torch.Generator().manual_seed(0), []

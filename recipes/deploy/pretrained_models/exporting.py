@@ -8,7 +8,7 @@ from typing import Any
 from ...environment.scratch_beside import scratch_beside
 from ..onnx_export import destination_of, page_out, publish
 from ..verified_export import Report, verified_export
-from ..verified_generation import DECODER, ENCODER, verified_generation
+from ..verified_generation import verified_generation
 from .axes import fitted, shapes_in_words, with_tied_axes
 from .companions import save_companions
 from .folders import Folder, publish_folder
@@ -18,16 +18,11 @@ from .loading import Pretrained
 TIME_LIMIT = 600
 
 
-def _has_two_files(pretrained: Pretrained) -> bool:
-    return pretrained.generates and getattr(pretrained.model.config, "is_encoder_decoder", False)
-
-
 def _folder(pretrained: Pretrained, path: Path, scratch: Path) -> Folder:
     plain = save_companions(pretrained.companions, scratch)
     companions = {file.name: file for file in sorted(scratch.iterdir()) if file.is_file()}
-    models = [ENCODER, DECODER] if _has_two_files(pretrained) else ["model.onnx"]
     source = Path(getattr(pretrained.model, "name_or_path", "") or scratch)
-    return Folder(path, models, companions, plain, source.resolve() == path.resolve())
+    return Folder(path, pretrained.files, companions, plain, source.resolve() == path.resolve())
 
 
 def _export(pretrained: Pretrained, file: Path, fused: bool, options: dict[str, Any]) -> Report:
@@ -36,7 +31,7 @@ def _export(pretrained: Pretrained, file: Path, fused: bool, options: dict[str, 
     # The legacy exporter is several times faster on these models, and its files are verified too.
     options = {"exporters": ("legacy", "dynamo"), "time_limit": TIME_LIMIT, **options}
     options.setdefault("dynamic", "auto")
-    if pretrained.generates and options["dynamic"] != "auto" and not _has_two_files(pretrained):
+    if pretrained.generates and options["dynamic"] != "auto" and not pretrained.files[1:]:
         notes.append("The file reads a whole text at once, as a cache needs axes of its own.")
         pretrained = replace(pretrained, companions=[])
     if pretrained.generates:
@@ -46,7 +41,7 @@ def _export(pretrained: Pretrained, file: Path, fused: bool, options: dict[str, 
                 "this model is exported with a cache that grows at each step, and so has its own "
                 f"axes and state; drop {given[0]}"
             )
-        path = file.parent if _has_two_files(pretrained) else file
+        path = file.parent if pretrained.files[1:] else file
         report = verified_generation(model, pretrained.examples[0], path, **options)
     else:
         examples, dynamic = pretrained.examples, options["dynamic"]
@@ -83,14 +78,15 @@ def export_pretrained(
     `staging`, the files are left in that folder, for the caller to move to `path`, as
     `publish_folder` does.
 
-    Raises ValueError for axes or a state on a model with a cache, or for an encoder-decoder without
-    a folder. Raises FileExistsError rather than replace or remove a file in a folder that is not
-    from an export, or has been changed since.
+    Raises ValueError for axes or a state on a model with a cache, for a model of several files
+    without a folder, and for one that does more with an image than its files could. Raises
+    FileExistsError rather than replace or remove a file in a folder that is not from an export, or
+    has been changed since.
     """
     path = Path(path)
     is_folder = path.suffix.lower() != ".onnx"
-    if _has_two_files(pretrained) and not is_folder:
-        raise ValueError("an encoder-decoder becomes two files, so name a folder for them")
+    if pretrained.files[1:] and not is_folder:
+        raise ValueError(f"this model becomes {' and '.join(pretrained.files)}, so name a folder")
     name, real = "model.onnx" if is_folder else path.name, destination_of(path)
     with scratch_beside(
         Path(staging or (real if is_folder else real.parent), "any file")

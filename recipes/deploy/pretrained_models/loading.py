@@ -14,9 +14,17 @@ from PIL import Image
 from torch import nn
 
 from ..compare_models import map_tensors
+from ..verified_generation import files_for, image_token_of, media_beside_text
 from .checkpoints import check_weights
 from .encoding import compare_with_encode, long_examples, tokenizer_for
-from .examples import Preprocessor, Sound, TextsAndPhotos, batches, random_tokens
+from .examples import (
+    Preprocessor,
+    Sound,
+    TextsAndPhotos,
+    batches,
+    prompts_with_photos,
+    random_tokens,
+)
 from .pooling import add_embedding
 from .sentences import Pipeline, read_pipeline
 from .sources import Source, from_the_hub, library
@@ -47,6 +55,11 @@ class Pretrained:
     def generates(self) -> bool:
         """Whether it makes text token by token, and so is exported with a cache."""
         return bool(self.companions and getattr(self.model, "can_generate", bool)())
+
+    @property
+    def files(self) -> list[str]:
+        """The names of its ONNX files in a folder."""
+        return files_for(self.model) if self.generates else ["model.onnx"]
 
 
 @contextlib.contextmanager
@@ -222,6 +235,30 @@ def _two_towers(
     return Pretrained(model, examples, both, companions, notes)
 
 
+def _vision_language(source: Source, model: Any, media: Any, transformers: Any) -> Pretrained:
+    image_token_of(model)
+    for kind in ("texts", "photos"):  # each says which of its files is missing or damaged
+        if kind not in _tools(source, kind, model, transformers):
+            raise OSError(f"{source} has no tokenizer, which must mark the place of an image.")
+    with from_the_hub(f"the processor of {source}"):
+        processor = source.load(transformers.AutoProcessor)
+    tokenizer = processor.tokenizer
+    # Transformers.js reads the tokenizer's template, and the image processor from its own file.
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    companions = [model.config, processor, processor.image_processor, tokenizer]
+    companions = copy.deepcopy([*companions, model.generation_config])
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    try:
+        example = prompts_with_photos(processor, media[0])
+        with torch.no_grad():
+            model(**(examples := _in_type([example], model.dtype))[0], use_cache=False)
+    except Exception as error:  # transformers raises many types for settings that do not fit
+        raise ValueError(f"{source} and its processor fail on a prompt: {error}") from error
+    others = [name for name in media_beside_text(model) if name not in example]
+    notes = [f"The files take texts and images, and no {name}." for name in others]
+    return Pretrained(model, examples, None, companions, notes)
+
+
 def _has_two_towers(model: Any) -> bool:
     towers = (hasattr(model, f"get_{kind}_features") for kind in ("text", "image"))
     return all(towers) and not model.can_generate()
@@ -244,8 +281,9 @@ def _transformers_model(
     with contextlib.suppress(OSError):  # only the note depends on it
         if not pools and _is_sentence_encoder(source):
             notes.append("This is the network alone, without the sentence_embedding of encode.")
-    if _has_two_towers(model):
-        made = _two_towers(source, model.eval(), media, transformers)
+    if _has_two_towers(model) or media_beside_text(model):
+        load = _two_towers if _has_two_towers(model) else _vision_language
+        made = load(source, model.eval(), media, transformers)
         notes += check_weights(model, source, loading, made.examples[0])
         return replace(made, notes=notes + made.notes)
     if (takes := _TAKES.get(str(model.main_input_name))) is None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..compare_models import Comparison, Eager, Tensors, differing_weights, require_shown
 from .decoding import Run, StepByStep, check_loop, greedy_run, prompts, reference_for
+from .images import images_in
 from .steps import limits_of, positions_for
 
 _ROWS, _LENGTH = 16, 8
@@ -37,7 +38,7 @@ def _given(model: nn.Module, example: Mapping[str, Tensor], number: int) -> Run:
     """An example as it is, with its last tokens through the cache."""
     tokens, mask, source = prompts(model, example)
     cuts = list(range(max(tokens.shape[1] - 3, 1), tokens.shape[1]))
-    return Run(f"example {number}", tokens, mask, cuts, source)
+    return Run(f"example {number}", tokens, mask, cuts, source, images=images_in(model, example))
 
 
 def _reading(model: Any, greedy: Run, rows: Sequence[int], name: str) -> Iterator[Run]:
@@ -66,7 +67,7 @@ def compare_generation(
     *,
     more_examples: Sequence[Mapping[str, Tensor]] = (),
 ) -> Comparison:
-    """Does a file with a cache, or a folder in optimum's layout, decode as `model` does?
+    """Does a file with a cache, or a folder of several, decode as `model` does?
 
     `example` is what the model's tokenizer or processor gives, and `model` is in eval mode. `path`
     is the file or folder. The loops start from `example`, and `more_examples` are compared as they
@@ -75,10 +76,11 @@ def compare_generation(
     """
     path, greedy = Path(path), greedy_run(model, example)
     runs = [_given(model, one, number) for number, one in enumerate(more_examples, 2)]
-    files, reference = StepByStep(path), _ByOwnNames(reference_for(model, greedy)[0])
+    files, reference = StepByStep(model, path), _ByOwnNames(reference_for(model, greedy)[0])
     theirs = files.decoder.weights()
-    if files.encoder:
-        theirs |= {f"encoder:{name}": one for name, one in files.encoder.weights().items()}
+    for file, encoder in files.encoders.items():
+        part = file.removesuffix(".onnx").removesuffix("_model")
+        theirs |= {f"{part}:{name}": one for name, one in encoder.weights().items()}
 
     def shows(difference: Any, among: Sequence[Run]) -> bool:
         pairs = (reference_for(model, run) for run in among)

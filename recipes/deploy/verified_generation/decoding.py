@@ -27,10 +27,19 @@ from ..compare_models import (
     not_finite,
     verify,
 )
-from ..kv_cache import Cache, encode
+from ..kv_cache import Cache, encode, encode_images
+from .images import (
+    image_token_of,
+    images_in,
+    media_beside_text,
+    require_plain_merge,
+    with_exact_positions,
+    without_placeholders,
+)
 from .steps import BATCH, cache_in, limits_of, positions_for, positions_of, with_cache
 
 ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
+VISION, EMBEDDING = "vision_encoder.onnx", "embed_tokens.onnx"
 STEPS, CHUNK = 20, 128
 _LONG_WORK, _LONGEST, _WITHOUT_LIMIT = 1e11, 4200, 200
 """The long run has as many tokens as this many multiplications by weights pay for."""
@@ -47,6 +56,8 @@ class Run:
     source: Tensors = field(default_factory=dict)
     """What an encoder reads."""
     first_position: int = 0
+    images: Tensors = field(default_factory=dict)
+    """Their features replace the placeholders among the tokens."""
 
     @property
     def positions(self) -> Tensor:
@@ -66,6 +77,13 @@ class Run:
         return torch.tensor([place for span in spans for place in span])
 
 
+def files_for(model: Any) -> list[str]:
+    """The names of the files that `model`, which generates, has in a folder. The last decodes."""
+    if model.config.is_encoder_decoder:
+        return [ENCODER, DECODER]
+    return [VISION, EMBEDDING, DECODER] if media_beside_text(model) else ["model.onnx"]
+
+
 class _AtOnce(nn.Module):
     def __init__(self, model: nn.Module, run: Run) -> None:
         super().__init__()
@@ -77,7 +95,8 @@ class _AtOnce(nn.Module):
             "attention_mask": mask,
             **positions_for(self.model, positions),
         }
-        inputs = {**source, "decoder_input_ids": tokens} if source else inputs
+        is_pair = self.model.config.is_encoder_decoder  # type: ignore[union-attr]
+        inputs = source | ({"decoder_input_ids": tokens} if is_pair else inputs)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             logits = self.model(**inputs, use_cache=False, logits_to_keep=self.judged).logits
         else:
@@ -86,18 +105,24 @@ class _AtOnce(nn.Module):
 
 
 class StepByStep:
-    """Feeds a file, or a folder's encoder and decoder, as their clients do."""
+    """Feeds a file, or the files of a folder, as their clients do."""
 
-    def __init__(self, path: Path) -> None:
-        is_pair = (path / ENCODER).is_file()
-        self.encoder = OnnxFile(path / ENCODER) if is_pair else None
-        self.decoder = OnnxFile(
-            path / (DECODER if is_pair else "model.onnx") if path.is_dir() else path
-        )
+    def __init__(self, model: nn.Module, path: Path) -> None:
+        *others, last = files_for(model)
+        if others and not all((path / name).is_file() for name in (*others, last)):
+            raise ValueError(f"this model needs a folder with {', '.join(others)} and {last}")
+        self.encoders = {name: OnnxFile(path / name) for name in others}
+        self.decoder = OnnxFile(path / last if path.is_dir() else path)
+        self._placeholder = image_token_of(model)
 
     def __call__(self, run: Run) -> Tensors:
-        source = {name: tensor.numpy() for name, tensor in run.source.items()}
-        encoded = encode(self.encoder.session, source) if self.encoder else None
+        source = {name: tensor.numpy() for name, tensor in (run.source | run.images).items()}
+        sessions = [file.session for file in self.encoders.values()]
+        encoded = encode(sessions[0], source) if ENCODER in self.encoders else None
+        if VISION in self.encoders:
+            prompt = source | {"input_ids": run.tokens.numpy()}
+            placeholder = self._placeholder if run.images else -1
+            encoded = encode_images(sessions[0], sessions[1], prompt, placeholder)
         cache = Cache(self.decoder.session, encoded)
         tokens, mask, judged, parts = run.tokens.numpy(), run.mask.numpy(), run.judged, []
         for span in run.calls:
@@ -122,7 +147,8 @@ def prompts(model: Any, example: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, 
     # One more row, of half the first, so that the batch is always padded.
     shorter = mask[:1] * (torch.arange(mask.shape[1]) >= mask.shape[1] // 2)
     rows = len(tokens) + bool(mask.all())
-    return torch.cat([tokens, tokens[:1]])[:rows], torch.cat([mask, shorter])[:rows], {}
+    tokens = torch.cat([tokens, without_placeholders(model, tokens[:1])])
+    return tokens[:rows], torch.cat([mask, shorter])[:rows], {}
 
 
 def greedy_run(model: Any, example: Mapping[str, Tensor]) -> Run:
@@ -131,6 +157,8 @@ def greedy_run(model: Any, example: Mapping[str, Tensor]) -> Run:
         raise ValueError(f"{type(model).__name__} is no transformers model that generates")
     example = {name: torch.as_tensor(value).cpu() for name, value in example.items()}
     tokens, mask, source = prompts(model, example)
+    if images := images_in(model, example):
+        require_plain_merge(model, example)
     prompt, limit, cache = tokens.shape[1], limits_of(model)[0], None
     if limit and prompt + 8 > limit:
         raise ValueError(f"the example has {prompt} tokens, and the model only {limit} positions")
@@ -140,13 +168,15 @@ def greedy_run(model: Any, example: Mapping[str, Tensor]) -> Run:
         for count in range(min(STEPS, (limit or _LONGEST) - prompt)):
             new = slice(-1 if count else 0, None)
             inputs = {"input_ids": tokens[:, new], "attention_mask": mask}
-            inputs |= positions_for(model, positions_of(mask)[:, new])
+            inputs |= positions_for(model, positions_of(mask)[:, new]) | ({} if count else images)
             inputs = {**encoded, "decoder_input_ids": tokens[:, new]} if source else inputs
             cache = cache_in(outputs := model(**inputs, **with_cache(model, cache)))
-            tokens = torch.cat([tokens, outputs.logits[:, -1:].argmax(-1)], 1)
+            chosen = without_placeholders(model, outputs.logits[:, -1:].argmax(-1))
+            tokens = torch.cat([tokens, chosen], 1)
             mask = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
     name = f"{'a' if source else 'a left-padded'} batch, from an empty past, a token at a time"
-    return Run(name, tokens, mask, list(range(prompt, tokens.shape[1])), source)
+    name += ", with images" * bool(images)
+    return Run(name, tokens, mask, list(range(prompt, tokens.shape[1])), source, images=images)
 
 
 def _runs(model: nn.Module, greedy: Run) -> tuple[list[Run], list[str]]:
@@ -159,7 +189,7 @@ def _runs(model: nn.Module, greedy: Run) -> tuple[list[Run], list[str]]:
     weights = sum(weight.numel() for weight in model.parameters())
     reach = int(min(max(_LONG_WORK / weights, 2 * total), _LONGEST))
     length = min(limit or max(_WITHOUT_LIMIT, 2 * (window or 0)), reach)
-    kept = greedy.tokens[greedy.mask.bool()]
+    kept = greedy.tokens[greedy.mask.bool() & (greedy.tokens != image_token_of(model))]
     places = torch.randint(len(kept), (1, length), generator=torch.Generator().manual_seed(0))
     tokens = torch.cat([kept[None, :1], kept[places][:, 1:]], 1)
     edges = [edge + shift for edge in (window or 0, length - 2) for shift in range(-2, 3)]
@@ -176,14 +206,14 @@ def _runs(model: nn.Module, greedy: Run) -> tuple[list[Run], list[str]]:
 
 
 def reference_for(model: nn.Module, run: Run) -> tuple[Eager, Probe]:
-    reference = _AtOnce(model, run)
-    signature = Signature(reference, (run.tokens, run.mask, run.positions, run.source))
+    reference = _AtOnce(with_exact_positions(model) if run.images else model, run)
+    signature = Signature(reference, (run.tokens, run.mask, run.positions, run.source | run.images))
     sizes = {BATCH: len(run.tokens), "total_length": run.tokens.shape[1]}
     return Eager(reference, signature), Probe(sizes, run.name, signature.inputs.copy)
 
 
 def _results(model: nn.Module, runs: list[Run], path: Path) -> Iterator[Result]:
-    files = StepByStep(path)
+    files = StepByStep(model, path)
     for run in runs:
         eager, probe = reference_for(model, run)
         yield from verify(eager, lambda _, r=run: files(r), [probe]).results  # type: ignore[misc]

@@ -12,18 +12,21 @@ from ..compare_models import shallow_twin
 from ..onnx_export import Exporter, publish, save, save_anew, staging_folder
 from ..onnx_inspect import load_graph
 from ..verified_export import ProbeResult, Report, verified_export
-from .decoding import DECODER, ENCODER, check_loop, greedy_run
+from .decoding import check_loop, files_for, greedy_run
+from .images import image_parts
 from .layout import merged, with_one_mask
 from .steps import decoder_part, encoder_decoder_parts
 
 
-def _assemble(reports: list[Report], folder: Path, name: str) -> list[list[Path]]:
+def _assemble(reports: list[Report], folder: Path, names: list[str]) -> list[list[Path]]:
     """Each model's files. An encoder is already as its clients need it."""
     folder.mkdir()
-    if len(reports) == 1:
-        return [save_anew(reports[0].files, folder / name, with_one_mask)]
+    pairs = zip(reports, names[:-1], strict=False)
+    encoders = [save_anew(report.files, folder / name) for report, name in pairs]
+    if len(reports) == len(names):
+        return [*encoders, save_anew(reports[-1].files, folder / names[-1], with_one_mask)]
     decoder = merged(*(load_graph(report.files[0]) for report in reports[1:]))
-    return [save_anew(reports[0].files, folder / ENCODER), save(decoder, folder / DECODER)]
+    return [*encoders, save(decoder, folder / names[-1])]
 
 
 def _joined(reports: list[Report]) -> Report:
@@ -54,19 +57,27 @@ def verified_generation(
 
     `example` is what its tokenizer or processor gives. A decoder becomes the one file `path`. An
     encoder-decoder becomes encoder_model.onnx and decoder_model_merged.onnx in the folder `path`.
+    A decoder that reads images becomes vision_encoder.onnx, embed_tokens.onnx and
+    decoder_model_merged.onnx there, and raises ValueError if it does more with an image than to put
+    its features in place of placeholder tokens.
     `exporters`, `time_limit`, `progress` and the report are as for `verified_export`.
     """
     tell, path = progress or (lambda exporter, message: None), (destination := Path(path))
     model = shallow_twin(model).eval().cpu()
     tell(None, "generating with the eager model")
     greedy = greedy_run(model, example)
+    names = files_for(model)
+    path, names = (path / names[-1], names) if names[1:] else (path, [path.name])
     if greedy.source:
-        parts, path = encoder_decoder_parts(model, greedy.source, greedy.tokens), path / DECODER
+        parts = encoder_decoder_parts(model, greedy.source, greedy.tokens)
     else:
         end = max(min(greedy.cuts[0], 9), 6) + 4  # a short past keeps the probes quick
         start = max(int((greedy.mask == 0).sum(1).max()) - 2, 0)
-        window = slice(start, start + end)
-        parts = [decoder_part(model, greedy.tokens[:, window], greedy.mask[:, window])]
+        tokens, mask = (one[:, start : start + end] for one in (greedy.tokens, greedy.mask))
+        parts = image_parts(model, greedy.images, tokens) if greedy.images else []
+        if parts:
+            tokens = parts[-1].module(tokens)["inputs_embeds"].detach()
+        parts.append(decoder_part(model, tokens, mask))
     with staging_folder(path) as folder:
         reports = []
         for number, part in enumerate(parts):
@@ -78,8 +89,8 @@ def verified_generation(
             if reports[-1].verdict == "refused":
                 return reports[-1]
         tell(None, "verifying the decoding loop")
-        models = _assemble(reports, folder / "whole", path.name)
-        whole = models[0][0].parent if greedy.source else models[0][0]
+        models = _assemble(reports, folder / "whole", names)
+        whole = models[0][0].parent if names[1:] else models[0][0]
         loop, checked = check_loop(model, greedy, whole)
         report = _joined(reports)
         report = replace(

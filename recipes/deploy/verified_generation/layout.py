@@ -28,6 +28,8 @@ def with_one_mask(model: ir.Model) -> ir.Model:
     """Replace the decoder's two masks by `attention_mask`, which covers the past and the new."""
     graph = model.graph
     tokens, past_mask, new_mask, *rest = graph.inputs
+    if tokens.dtype and tokens.dtype.is_floating_point():
+        tokens.name = "inputs_embeds"
     mask = ir.val("attention_mask", past_mask.dtype, ir.Shape([BATCH, f"{PAST} + {NEW}"]))
 
     def add(kind: str, *inputs: ir.Value, **attributes: object) -> ir.Value:

@@ -84,14 +84,17 @@ def limits_of(model: Any) -> tuple[int | None, int | None]:
     return limit, getattr(config, "sliding_window", None)
 
 
-class _Step(nn.Module):
+class Step(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model, self.training = model, False
 
 
-class _Decoder(_Step):
-    """Its mask comes in two parts, so that no axis is the sum of two others."""
+class _Decoder(Step):
+    """Its mask comes in two parts, so that no axis is the sum of two others.
+
+    `input_ids` may be embeddings already.
+    """
 
     def forward(
         self,
@@ -102,7 +105,7 @@ class _Decoder(_Step):
         past_key_values: Layers,
     ) -> dict[str, Any]:
         outputs = self.model(
-            input_ids=input_ids,
+            **{"inputs_embeds" if input_ids.is_floating_point() else "input_ids": input_ids},
             attention_mask=torch.cat([past_mask, new_mask], 1),
             **with_cache(self.model, _cache(past_key_values)),
             **positions_for(self.model, position_ids),
@@ -138,12 +141,12 @@ def decoder_part(model: nn.Module, tokens: Tensor, mask: Tensor) -> Part:
     return Part("decoder", _Decoder(model), example, dynamic, _with_long_past(model, example))
 
 
-class _Encoder(_Step):
+class _Encoder(Step):
     def forward(self, **source: Tensor) -> Tensors:
         return {"last_hidden_state": self.model(**source)[0]}
 
 
-class _CrossDecoder(_Step):
+class _CrossDecoder(Step):
     """With no past it also returns the encoder's keys and values, which later steps only read."""
 
     def forward(
@@ -192,8 +195,10 @@ def encoder_decoder_parts(model: Any, source: Tensors, tokens: Tensor) -> list[P
         for layer in range(len(later["past_key_values"]))
         for side, length in (("decoder", PAST), ("encoder", SOURCE))
     }
+    # An image or a sound is long and cannot be cut, so most probes have only one.
+    examples = [{n: t[:1] for n, t in source.items()}] * ("input_ids" not in source) + [source]
     return [
-        Part("encoder", encoder, source, "auto"),
+        Part("encoder", encoder, examples[0], "auto", examples[1:]),
         Part("first step", decoder, first, dynamic),
         Part("later steps", decoder, later, dynamic | past),
     ]
