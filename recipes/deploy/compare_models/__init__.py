@@ -41,9 +41,9 @@ from .places import (
 from .probes import Probe, ProbeMaker, Ranges
 from .recording import Recording, digest_of
 from .signature import DynamicAxes, Signature, Sizes, Tensors, outputs_of, sizes_of
-from .trees import Example, UnsupportedOutput, map_tensors, named_outputs, storage_of, tensors_in
+from .trees import Example, UnsupportedOutput, map_tensors, storage_of, tensors_in
 from .values import Kind
-from .verification import Outcome, Replayed, Result, Subject, Verification, replay, verify
+from .verification import Outcome, Result, Subject, Verification, replay, verify
 from .weights import differing_weights, require_shown
 
 __all__ = [
@@ -72,7 +72,6 @@ __all__ = [
     "ProbeMaker",
     "Ranges",
     "Recording",
-    "Replayed",
     "Result",
     "RunError",
     "Signature",
@@ -101,7 +100,6 @@ __all__ = [
     "locate",
     "made_up_examples",
     "map_tensors",
-    "named_outputs",
     "not_finite",
     "outputs_of",
     "place_of_error",

@@ -1,11 +1,12 @@
 """What a reference has answered, kept so that nothing is computed twice."""
 
 import hashlib
+import os
 import tempfile
+import weakref
 from collections.abc import Callable, Hashable
-from functools import cached_property
-from pathlib import Path
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import IO, Any, TypeVar
 
 import torch
 
@@ -33,7 +34,7 @@ def digest_of(tree: Any) -> bytes:
 class Recording:
     """Entries of tensors, which are added and never changed.
 
-    The first 50 MB stay in memory, and the next 2 GB go to a temporary folder that ends with this
+    The first 50 MB stay in memory, and the next 2 GB go to a temporary file that ends with this
     object. What comes later is made anew each time.
     """
 
@@ -42,8 +43,11 @@ class Recording:
         self._in_memory = self._on_disk = 0
 
     @cached_property
-    def _folder(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    def _file(self) -> IO[bytes]:
+        """It has no name, so that even a killed run leaves nothing behind."""
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
     def entry(self, key: Hashable, make: Callable[[], Entry]) -> Entry:
         """What `make` returned when `key` was first asked for."""
@@ -54,13 +58,16 @@ class Recording:
         if self._in_memory + size <= MEMORY_BYTES:
             self._entries[key], self._in_memory = lambda: value, self._in_memory + size
         elif self._on_disk + size <= DISK_BYTES:
-            file = Path(self._folder.name, str(len(self._entries)))
             try:
-                torch.save(value, file)
+                start = self._file.seek(0, os.SEEK_END)
+                torch.save(value, self._file, _use_new_zipfile_serialization=False)
+                self._entries[key] = partial(_read, self._file, start)
+                self._on_disk += size
             except (OSError, RuntimeError):  # a full disk only costs time
-                file.unlink(missing_ok=True)
                 self._on_disk = DISK_BYTES
-                return value
-            self._entries[key] = lambda: torch.load(file, weights_only=False)
-            self._on_disk += size
         return value
+
+
+def _read(file: IO[bytes], start: int) -> Any:
+    file.seek(start)
+    return torch.load(file, weights_only=False)  # only this process wrote to it

@@ -6,13 +6,14 @@ There, `python check/check.py model.onnx` tells whether the file still computes 
 """
 
 from .decoders import write_decoder_check
-from .folder import Check, Mismatch, require_free
+from .folder import Check, Mismatch, publish_check, require_free
 from .modules import write_check
 from .quantized import write_quantized_check
 
 __all__ = [
     "Check",
     "Mismatch",
+    "publish_check",
     "require_free",
     "write_check",
     "write_decoder_check",

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from ...environment.scratch_beside import replacing, scratch_beside
+from ..compare_models import OnnxFile
 from ..onnx_inspect import Summary, summarize
-from ..replay import FORMAT, digest_of, import_runtime, judge_probe, read_check, start_session
+from ..replay import FORMAT, digest_of, import_runtime, judge_probe, read_check
 from .choosing import NO_INPUT
 from .records import Array, Record
 from .strength import proven, weaknesses
@@ -23,7 +24,6 @@ from .strength import proven, weaknesses
 File = str | os.PathLike[str]
 NAMES = ("probes.npz", "check.py", "check.json")
 LARGEST_BYTES = 9_500_000
-_LARGE_WEIGHTS = 1_000_000_000
 _NOT_IN_NUMPY = ("bfloat16", "complex", "string", "float8", " of ")
 
 
@@ -86,16 +86,12 @@ def require_free(folder: File) -> None:
 
 def opened(files: Sequence[File]) -> tuple[list[Summary], list[Any]]:
     """The summaries of `files`, and their sessions on the CPU."""
-    summaries, sessions = [summarize(file).require_usable() for file in files], []
+    summaries = [summarize(file).require_usable() for file in files]
     for summary in summaries:
         for value in (*summary.inputs, *summary.outputs):
             if any(word in value.dtype for word in _NOT_IN_NUMPY):
                 raise ValueError(f"a check holds plain arrays, but {value.name} is {value.dtype}")
-        # Packing would copy the weights, which the runtime otherwise only maps.
-        is_large = int(summary.weight_bytes > _LARGE_WEIGHTS)
-        config = {"session.disable_prepacking": is_large, "session.intra_op.allow_spinning": 0}
-        sessions.append(start_session(summary.path, config=config, enable_cpu_mem_arena=False))
-    return summaries, sessions
+    return summaries, [OnnxFile(summary.path).session for summary in summaries]
 
 
 def _packed(probes: Sequence[Record]) -> bytes:
@@ -144,15 +140,19 @@ def _facts_of(summary: Summary) -> Record:
     }
 
 
-def _publish(draft: Path, folder: Path) -> None:
-    require_free(folder)
+def publish_check(draft: File, folder: File) -> None:
+    """Copy the check in `draft` to `folder`, if `require_free` allows that.
+
+    A new folder appears whole. In an old one, the facts come last and vouch for the rest.
+    """
+    require_free(folder := Path(folder))
     if not folder.exists():
         with replacing(folder) as new:
             shutil.copytree(draft, new)
         return
     for name in NAMES:
         with replacing(folder / name) as new:
-            shutil.copyfile(draft / name, new)
+            shutil.copyfile(Path(draft, name), new)
 
 
 def write(
@@ -197,5 +197,5 @@ def write(
             if share > 1:
                 raise Mismatch(f"The file fails its own check on {probe['name']}: {why}")
         size = sum(file.stat().st_size for file in draft.iterdir())
-        _publish(draft, Path(folder))
+        publish_check(draft, folder)
     return Check(Path(folder), facts["probes"], size, samples, facts["notes"])
