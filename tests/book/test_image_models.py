@@ -13,6 +13,7 @@ from torchbook.errors import UsageError
 from torchbook.recipes.deploy.compare_models import OnnxFile
 from torchbook.recipes.deploy.kv_cache import encode, encode_images, generate
 from torchbook.recipes.deploy.pretrained_models import export_pretrained, load_pretrained
+from torchbook.recipes.deploy.pretrained_models.companions import save_companions
 from torchbook.recipes.deploy.verified_generation import compare_generation, verified_generation
 from torchbook.recipes.deploy.verified_generation.decoding import greedy_run
 from torchbook.worker import export, quantize
@@ -103,6 +104,14 @@ def test_llava_comes_apart_unless_it_gives_its_images_positions_of_their_own(tmp
     model.register_forward_pre_hook(one_position_for_an_image, with_kwargs=True)
     with pytest.raises(ValueError, match="does more with an image"):
         export_pretrained(pretrained, tmp_path / "out")
+
+
+def test_llavas_saved_processor_counts_placeholders_as_transformers_js_does(tmp_path):
+    save_vision_language(source := tmp_path / "source")
+    save_companions(load(source).companions, tmp_path / "out")
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "out")
+    (tokens,) = processor(text="<image>", images=PHOTOS[0])["input_ids"]
+    assert len(tokens) == 16 == 4 * 4 + processor.num_additional_image_tokens
 
 
 def test_attention_to_an_image_in_both_directions_is_refused(tmp_path):

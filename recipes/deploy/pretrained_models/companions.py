@@ -61,4 +61,12 @@ def save_companions(companions: Sequence[Any], folder: Path) -> dict[str, bytes]
     for companion in companions:
         if isinstance(companion, library("transformers").PreTrainedTokenizerBase):
             _adapt(companion, folder)
+        elif (
+            isinstance(companion, library("transformers").LlavaProcessor)
+            and companion.vision_feature_select_strategy == "default"
+        ):
+            # That takes one placeholder away, which Transformers.js overlooks.
+            settings = json.loads((file := folder / "processor_config.json").read_bytes())
+            settings["num_additional_image_tokens"] -= 1
+            _write(file, settings | {"vision_feature_select_strategy": "full"})
     return plain

@@ -20,7 +20,7 @@ _MEDIA = ("pixel_values", "input_features", "input_values", "audio_values", "fla
 def media_beside_text(model: nn.Module) -> list[str]:
     """The arguments for images, videos or sounds of a `model` that also takes `input_ids`."""
     names = inspect.signature(model.forward).parameters
-    return [name for name in names if name.startswith(_MEDIA) and "input_ids" in names]
+    return [n for n in names if "input_ids" in names and any(word in n for word in _MEDIA)]
 
 
 def image_token_of(model: Any) -> int:
