@@ -259,3 +259,14 @@ def test_a_model_that_exits_is_named_and_gets_no_advice_about_memory(tmp_path):
     (tmp_path / "net.py").write_text(STATEFUL)
     result = torchbook("export", "net.py:quits", "-o", "m.onnx", cwd=tmp_path)
     assert result.returncode == 2 and "net.py:7: SystemExit('flat')" in result.stderr
+
+
+def test_the_file_goes_where_it_was_asked_for_though_the_model_changes_folders(tmp_path):
+    (tmp_path / "weights").mkdir()
+    lines = ["import os, torch", "def build():", "    os.chdir('weights')"]
+    lines.append("    return torch.nn.Linear(3, 2), torch.rand(2, 3)")
+    (tmp_path / "net.py").write_text("\n".join(lines))
+    flags = ["-o", "m.onnx", "--check", "check", "--exporter", "legacy"]
+    assert torchbook("export", "net.py:build", *flags, cwd=tmp_path).returncode == 0
+    assert (tmp_path / "m.onnx").is_file() and (tmp_path / "check" / "check.py").is_file()
+    assert not any((tmp_path / "weights").iterdir())

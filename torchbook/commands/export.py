@@ -1,4 +1,4 @@
-"""`torchbook export`: supervise the worker, and publish what it verified."""
+"""`torchbook export`: check the flags, supervise the worker, and print its report."""
 
 import argparse
 import json
@@ -11,8 +11,8 @@ from typing import Any
 
 from torchbook.errors import UsageError
 from torchbook.inputs.model_spec import dynamic_axes, is_pretrained, split_spec
-from torchbook.worker.checks import check_options, move_check_in
-from torchbook.worker.staging import move_in, staging
+from torchbook.worker.checks import check_options
+from torchbook.worker.staging import staging
 from torchbook.worker.supervisor import supervise
 
 EXIT_STATUS = {"verified": 0, "refused": 1, "restricted": 3}
@@ -47,7 +47,6 @@ def _refusal(causes: list[str], failed: bool) -> dict[str, Any]:
     return {
         "report": {"verdict": "refused", **empty, "findings": findings},
         "text": f"Refused: no file was written.\nCause:  {cause}\nFix:    {fix}\nPage:   {topic}",
-        "staged": [],
     }
 
 
@@ -111,12 +110,8 @@ def main(arguments: argparse.Namespace) -> int:
         )
     if not is_folder and (output.suffix.lower() != ".onnx" or output.is_dir()):
         raise UsageError(f"-o takes a file name that ends in .onnx, not {str(output)!r}.")
-    folder = output if is_folder else output.parent
     job = {"task": "export", "model": model, "output": str(output), **_options(arguments)}
-    with staging(folder if is_folder else Path(os.path.realpath(output)).parent) as scratch:
-        event = _run(job | {"scratch": str(scratch), "folder": str(folder)})
-        move_in(event, folder)
-        if event["report"]["files"]:
-            move_check_in(job, scratch)
+    with staging(output if is_folder else Path(os.path.realpath(output)).parent) as scratch:
+        event = _run(job | {"scratch": str(scratch), "is_folder": is_folder})
     print(json.dumps(event["report"], indent=2) if arguments.json else event["text"])
     return EXIT_STATUS[event["report"]["verdict"]]

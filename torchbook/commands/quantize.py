@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torchbook.errors import UsageError
 from torchbook.inputs.model_spec import is_model_spec
-from torchbook.worker.checks import check_options, move_check_in
-from torchbook.worker.staging import move_in, staging
+from torchbook.worker.checks import check_options
+from torchbook.worker.staging import staging
 from torchbook.worker.supervisor import supervise
 
 _PASSED_ON = ("model", "examples", "min_agreement", "min_cosine", "metric", "max_drop")
@@ -27,13 +27,11 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--threads takes 1 or more, not {arguments.threads}.")
     job = {name: getattr(arguments, name) for name in _PASSED_ON}
     job["options"] = {name: getattr(arguments, name) for name in ("goal", "time_limit", "threads")}
-    job |= {"task": "quantize", "name": output.name, "folder": str(output.parent)}
+    job |= {"task": "quantize", "output": str(output)}
     job |= check_options(arguments)
     with staging(Path(os.path.realpath(output)).parent) as scratch:
         event = supervise(job | {"scratch": str(scratch)}, time.monotonic())
         if "lost" in event:
             raise UsageError(f"no file was written: the worker {event['lost']}.")
-        move_in(event, output.parent)
-        move_check_in(job, scratch)
     print(json.dumps(event["report"], indent=2) if arguments.json else event["text"])
     return int(event["report"]["verdict"] != "verified")

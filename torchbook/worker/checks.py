@@ -1,16 +1,19 @@
-"""`--check DIR`: the worker writes the check among its scratch files, and the command moves it."""
+"""The end of `export` and `quantize`: write the check of `--check DIR`, and publish."""
 
 import argparse
-import shutil
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torchbook.errors import UsageError
-from torchbook.worker.supervisor import Job, Tell
+from torchbook.worker.records import final_event
+from torchbook.worker.supervisor import Event, Job, Tell
 
 _STAGED = "check"
+_START = Path.cwd()
+"""The folder that the job's paths start from. The user's code may leave it."""
 
 
 def check_options(arguments: argparse.Namespace) -> Job:
@@ -48,20 +51,17 @@ def with_check(report: Any, job: Job, tell: Tell, write: Callable[..., Any]) -> 
         return replace(report, verdict="refused", files=[], findings=[finding, *report.findings])
     except ValueError as error:
         raise UsageError(f"nothing was written, as --check failed: {error}.") from error
-    require_room_for_check(job)  # the folder may have changed in the meantime
     return replace(report, notes=[str(replace(check, folder=Path(job["check"]))), *report.notes])
 
 
-def move_check_in(job: Job, scratch: Path) -> None:
-    """A new folder appears whole. In an old one, the facts come last and vouch for the rest."""
-    from torchbook.recipes.environment.scratch_beside import replacing
+def published(report: Any, job: Job, publish: Callable[..., list[Path]]) -> Event:
+    """The last event, once the report's files and their check have left the scratch folder."""
+    if report.files:
+        os.chdir(_START)
+        require_room_for_check(job)  # the folder may have changed in the meantime
+        report = replace(report, files=publish(report.files, job["output"]))
+        if job.get("check"):
+            from torchbook.recipes.deploy.hand_over import publish_check
 
-    if not (staged := scratch / _STAGED).is_dir():
-        return
-    if not (folder := Path(job["check"])).exists():
-        with replacing(folder) as draft:
-            shutil.copytree(staged, draft)
-        return
-    for file in sorted(staged.iterdir(), key=lambda file: file.suffix == ".json"):
-        with replacing(folder / file.name) as draft:
-            shutil.copyfile(file, draft)
+            publish_check(Path(job["scratch"], _STAGED), job["check"])
+    return final_event(report)

@@ -1,13 +1,11 @@
 """The worker's part of `torchbook export`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torchbook.errors import UsageError
 from torchbook.inputs.model_spec import call_spec, dynamic_axes, is_pretrained, load_pretrained
-from torchbook.worker.checks import require_room_for_check, with_check
-from torchbook.worker.records import final_event, staged_event
+from torchbook.worker.checks import published, require_room_for_check, with_check
 from torchbook.worker.supervisor import Event, Job, Tell
 
 
@@ -31,7 +29,7 @@ def _checked(
 
 
 def _export(job: Job, tell: Tell) -> Event:
-    from torchbook.recipes.deploy.onnx_export import destination_of
+    from torchbook.recipes.deploy.onnx_export import destination_of, page_out, publish
     from torchbook.recipes.deploy.pretrained_models import export_pretrained, publish_folder
     from torchbook.recipes.deploy.verified_export import verified_export
 
@@ -58,15 +56,14 @@ def _export(job: Job, tell: Tell) -> Event:
         report = _checked(
             report, pretrained.model, pretrained.examples, pretrained.generates, job, tell
         )
-        if report.files and output == Path(job["folder"]):
-            return final_event(replace(report, files=publish_folder(report.files, output)))
     else:
         model, (example, *more) = call_spec(job["model"])
+        page_out(model)
         report = verified_export(
             model, example, staging / output.name, more_examples=more, **options
         )
         report = _checked(report, model, [example, *more], False, job, tell)
-    return staged_event(report, Path(job["folder"]))
+    return published(report, job, publish_folder if job["is_folder"] else publish)
 
 
 def run(job: Job, tell: Tell) -> Event:

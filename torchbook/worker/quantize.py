@@ -12,8 +12,8 @@ from torchbook.inputs.model_spec import (
     load_function,
     load_pretrained,
 )
-from torchbook.worker.checks import require_room_for_check, with_check
-from torchbook.worker.records import staged_event
+from torchbook.worker.checks import published, require_room_for_check, with_check
+from torchbook.worker.records import final_event
 from torchbook.worker.supervisor import Event, Job, Tell
 
 
@@ -45,12 +45,12 @@ def _keeping_first(examples: Iterable[Any], first: list[Any]) -> Iterator[Any]:
 
 def run(job: Job, tell: Tell) -> Event:
     tell(None, "importing torch")
-    from torchbook.recipes.deploy.onnx_export import destination_of
+    from torchbook.recipes.deploy.onnx_export import destination_of, publish
     from torchbook.recipes.deploy.onnx_inspect import summarize
     from torchbook.recipes.deploy.pretrained_models import export_pretrained
     from torchbook.recipes.deploy.quantize import Report, quantize, source_lines
 
-    destination_of(Path(job["folder"], job["name"]))  # a bad link should not wait for the search
+    destination_of(job["output"])  # a bad link should not wait for the search
     require_room_for_check(job)
     spec, budget, scratch = job["model"], _budget(job), Path(job["scratch"])
     source, locate, preprocess = Path(spec).expanduser(), None, None
@@ -65,7 +65,7 @@ def run(job: Job, tell: Tell) -> Event:
         next(stream_examples(job["examples"], [], preprocess))  # a wrong path should not wait
         exported = export_pretrained(loaded, source, progress=lambda _, text: tell(None, text))
         if exported.verdict == "refused":
-            return staged_event(Report("refused", findings=exported.findings), Path(job["folder"]))
+            return final_event(Report("refused", findings=exported.findings))
         are_classes = _are_classes(loaded.model)
         conditions = exported.conditions
         notes = loaded.notes + [f"The file checks that {one}." for one in conditions]
@@ -78,7 +78,7 @@ def run(job: Job, tell: Tell) -> Event:
     report = quantize(
         source,
         _keeping_first(stream_examples(job["examples"], shapes, preprocess), first),
-        scratch / "staged" / job["name"],
+        scratch / "staged" / Path(job["output"]).name,
         budget=budget,
         are_classes=are_classes,
         locate=locate,
@@ -93,4 +93,4 @@ def run(job: Job, tell: Tell) -> Event:
         return write_quantized_check(*files, conditions=conditions, **options)
 
     report = with_check(replace(report, notes=report.notes + notes), job, tell, write)
-    return staged_event(report, Path(job["folder"]))
+    return published(report, job, publish)

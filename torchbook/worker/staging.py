@@ -1,10 +1,8 @@
-"""The worker writes into a hidden folder, and the command moves what passed into place."""
+"""The hidden folder in which a worker writes, until it publishes what has passed."""
 
 import contextlib
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 
 @contextlib.contextmanager
@@ -18,16 +16,3 @@ def staging(folder: Path) -> Iterator[Path]:
     with scratch_beside(folder / "any file") as work:
         assert not folder.resolve().is_relative_to(work.parent), "the worker may remove only ours"
         yield work.parent
-
-
-def move_in(event: Mapping[str, Any], folder: Path) -> None:
-    """Last to first, so that a model never appears before its weights, which go beside it."""
-    from torchbook.recipes.environment.scratch_beside import replacing
-
-    files = [Path(file) for file in event["staged"]]
-    for file in reversed(files):
-        model = (folder / files[0].name).resolve()
-        with replacing(model if file == files[0] else model.with_name(file.name)) as draft:
-            shutil.move(file, draft)
-    for file in map(Path, event.get("stale", ())):
-        file.unlink(missing_ok=True)

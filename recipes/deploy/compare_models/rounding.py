@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .trees import tensors_in
+
 TRIALS = 24
 """The most disturbed runs that are made for one input."""
 _WIDER = dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64)
@@ -39,7 +41,19 @@ _DECIDES = {"argmax", "argmin", "searchsorted", "bucketize", "nonzero", "isin", 
 _DECIDES |= {"equal", "histc", "count_nonzero", "_local_scalar_dense", "arange"}
 _GATES = {"sigmoid", "tanh", "erf", "elu", "celu"}
 _GATED = {"silu", "gelu", "mish", "softplus", "glu"}
-_ARITHMETIC = {"_to_copy", "add", "sub", "mul", "div", "log"}
+_ARITHMETIC = {
+    "_to_copy",
+    "add",
+    "sub",
+    "rsub",
+    "neg",
+    "mul",
+    "div",
+    "log",
+    "reciprocal",
+    "arange",
+    "clamp",
+}
 _RECURRENT = re.compile("rnn|lstm|gru")
 _UNITS = 8
 """The noise, in units in the last place. The least, 4, exceeds the 2.3 of ONNX Runtime's tanh."""
@@ -300,8 +314,9 @@ class Disturbed(Watcher):
         return None
 
     def run(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if name in _ARITHMETIC and self._is_of_integers(args):
-            self._of_integers[result := func(*args, **kwargs)] = True
+        if (name in _ARITHMETIC or func.is_view) and self._is_of_integers(args):
+            result = func(*args, **kwargs)
+            self._of_integers.update(dict.fromkeys(tensors_in(result), True))
             return result
         if func.is_view:
             return func(*args, **kwargs)

@@ -14,7 +14,6 @@ from .publishing import (
     destination_of,
     is_read_by_another,
     publish,
-    published_paths,
     staging_folder,
     superseded_weights,
 )
@@ -28,7 +27,6 @@ __all__ = [
     "is_read_by_another",
     "page_out",
     "publish",
-    "published_paths",
     "quietly",
     "save",
     "save_anew",

@@ -70,21 +70,16 @@ def superseded_weights(path: Path) -> list[Path]:
     return [file for file in ours if _names(real, file) and not is_read_by_another(file, real)]
 
 
-def published_paths(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:
-    """Where `publish` puts `files`. If `path` is a link, a model with weights is named by its
-    target, because a runtime looks for them beside the path that it is given."""
-    real = destination_of(path)
-    model = real if files[1:] and Path(path).is_symlink() else Path(path)
-    return [model, *(model.with_name(file.name) for file in files[1:])]
-
-
 def publish(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:
     """Move the `files` that `save` wrote to `path`, and return their new paths.
 
     The model is moved last, so an older one works until then. The weights that only the older one
     read are removed. A symbolic link stays, and its target is replaced, as `destination_of` allows.
     """
-    published, stale = published_paths(files, path), superseded_weights(Path(path))
+    real, stale = destination_of(path), superseded_weights(Path(path))
+    # A runtime looks for the weights beside the path that it is given, and not beside a link's end.
+    model = real if files[1:] and Path(path).is_symlink() else Path(path)
+    published = [model, *(model.with_name(file.name) for file in files[1:])]
     for file, target in reversed(list(zip(files, published, strict=True))):
         with replacing(target) as draft:
             shutil.move(file, draft)

@@ -33,7 +33,6 @@ from .images import (
     images_in,
     media_beside_text,
     require_plain_merge,
-    with_exact_positions,
     without_placeholders,
 )
 from .steps import BATCH, cache_in, limits_of, positions_for, positions_of, with_cache
@@ -206,7 +205,7 @@ def _runs(model: nn.Module, greedy: Run) -> tuple[list[Run], list[str]]:
 
 
 def reference_for(model: nn.Module, run: Run) -> tuple[Eager, Probe]:
-    reference = _AtOnce(with_exact_positions(model) if run.images else model, run)
+    reference = _AtOnce(model, run)
     signature = Signature(reference, (run.tokens, run.mask, run.positions, run.source | run.images))
     sizes = {BATCH: len(run.tokens), "total_length": run.tokens.shape[1]}
     return Eager(reference, signature), Probe(sizes, run.name, signature.inputs.copy)

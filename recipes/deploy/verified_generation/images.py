@@ -1,15 +1,12 @@
 """A decoder whose prompt has placeholder tokens, which the features of images replace."""
 
-import contextlib
 import inspect
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _python_dispatch as dispatch
 
 from ..compare_models import Tensors, shallow_twin
 from .steps import BATCH, NEW, Part, Step, positions_for, positions_of
@@ -56,24 +53,6 @@ def images_in(model: Any, example: Mapping[str, Tensor]) -> Tensors:
     return {name: example[name].bool() if "mask" in name else example[name] for name in names}
 
 
-def _undisturbed(forward: Any, *args: Any, **named: Any) -> Any:
-    is_witness = type(dispatch._get_current_dispatch_mode()).__name__ in ("Disturbed", "InFloat64")
-    with dispatch._disable_current_modes() if is_witness else contextlib.nullcontext():
-        return forward(*args, **named)
-
-
-def with_exact_positions(model: nn.Module) -> nn.Module:
-    """A twin whose witnesses of rounding leave the positions of patches alone.
-
-    Idefics3 finds them with `bucketize`, and each lies right on a boundary. Witnesses would move
-    them all, and so excuse a file that is far off.
-    """
-    for module in (twin := shallow_twin(model)).modules():
-        if hasattr(module, "num_patches_per_side"):
-            module.forward = partial(_undisturbed, module.forward)
-    return twin
-
-
 class _Projected(Exception):
     """Carries the features out."""
 
@@ -110,7 +89,7 @@ class _Vision(Step):
     """It stops at the projector. Transformers goes on to a list, whose length a trace would fix."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(with_exact_positions(model))
+        super().__init__(shallow_twin(model))
         for name, module in self.model.named_modules():
             if name.endswith(("multi_modal_projector", "connector")):
                 module.register_forward_hook(_stop)

@@ -167,3 +167,24 @@ def test_an_end_whose_cost_grows_with_its_square_is_not_run_and_is_listed():
 )
 def test_a_measurement_reads_as_what_it_is(figures, words):
     assert str(Measurement("y", *figures)) == f"y: {words}"
+
+
+class Patches(nn.Module):
+    """Each position lies exactly on a boundary, whatever the values are."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.linear = nn.Embedding(9, 6), nn.Linear(6, 6, bias=False)
+
+    def forward(self, x):
+        step = 1.0 / torch.ones(len(x), 8, dtype=torch.long).sum(1)
+        places = (torch.arange(8.0)[None] * step[:, None]).clamp(max=1 - 1e-6)
+        bounds = torch.arange(1 / 8, 1, 1 / 8)
+        return self.linear(x * self.table(torch.bucketize(places, bounds, right=True))).mean(1)
+
+
+def test_positions_that_are_worked_out_from_sizes_excuse_no_error():
+    model, other = Patches(), Patches()
+    other.load_state_dict(model.state_dict())
+    other.linear.register_forward_hook(lambda module, inputs, output: output * 1.001)
+    assert compare_models(model, other, examples=[torch.randn(2, 8, 6)]).verdict == "different"
