@@ -6,6 +6,7 @@ The result is one file unless the weights exceed 2 GB, has the opset that was as
 source paths, and appears atomically.
 """
 
+from .building import Nodes, as_branch, share_weights_of_branches, tidy
 from .checked import export
 from .exporters import Exporter, quietly, to_onnx
 from .paging import page_out
@@ -22,6 +23,8 @@ from .saving import save, save_anew, strip_source_paths
 __all__ = [
     "NO_ROOM",
     "Exporter",
+    "Nodes",
+    "as_branch",
     "destination_of",
     "export",
     "is_read_by_another",
@@ -30,8 +33,10 @@ __all__ = [
     "quietly",
     "save",
     "save_anew",
+    "share_weights_of_branches",
     "staging_folder",
     "strip_source_paths",
     "superseded_weights",
+    "tidy",
     "to_onnx",
 ]

@@ -118,7 +118,8 @@ def save_anew(
 
     It returns the new files. A second file is moved and not copied, and `weights` is its new name.
     """
-    model = edit(load_graph(files[0])) if edit else load_graph(files[0])
+    model = ir.load(files[0], "protobuf") if files[1:] else load_graph(files[0])
+    model = edit(model) if edit else model
     if not files[1:]:
         return save(model, path)
     data = Path(shutil.move(files[1], path.with_name(weights or _weights_name(path))))

@@ -130,7 +130,10 @@ def load_graph(file: File) -> "ir.Model":
     """The model in `file`, to edit. A weight is read each time that it is used, and never kept."""
     import onnx_ir as ir
 
-    def read(start: int, end: int) -> ir.TensorProtocol:
+    def read(stub: ir.ExternalTensor) -> ir.TensorProtocol:
+        if not str(stub.location).startswith(NOT_LOADED):
+            return ir.external_data.convert_tensors_from_external([stub])[0]
+        start, end = map(int, str(stub.location).split()[1:])
         data = np.fromfile(path, np.uint8, end - start, offset=start)
         return ir.serde.deserialize_tensor(onnx.TensorProto.FromString(data.data))
 
@@ -139,8 +142,7 @@ def load_graph(file: File) -> "ir.Model":
         model = ir.serde.deserialize_model(parse_without_weights(data, ("graph", "initializer")))
     ir.external_data.set_base_dir(model.graph, path.parent)
     for value in model.graph.initializers.values():
-        stub = value.const_value
-        if isinstance(stub, ir.ExternalTensor) and str(stub.location).startswith(NOT_LOADED):
-            reader = functools.partial(read, *map(int, str(stub.location).split()[1:]))
+        if isinstance(stub := value.const_value, ir.ExternalTensor):
+            reader = functools.partial(read, stub)
             value.const_value = ir.LazyTensor(reader, stub.dtype, stub.shape, name=stub.name)
     return model

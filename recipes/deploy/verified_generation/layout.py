@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
+from ..onnx_export import Nodes, as_branch, share_weights_of_branches, tidy
 from .steps import BATCH, NEW, PAST, SOURCE
 
 _CACHE_NAME = re.compile(r"(past_key_values|present)_(\d+_\w+)")
 
 
-def _tidy(model: ir.Model) -> ir.Model:
+def _named(model: ir.Model) -> ir.Model:
     pasts: dict[str, ir.Value] = {}
     for value in [*model.graph.inputs, *model.graph.outputs]:
         if found := _CACHE_NAME.fullmatch(value.name or ""):
@@ -20,7 +20,7 @@ def _tidy(model: ir.Model) -> ir.Model:
             if (past := pasts.setdefault(found[2], value).shape) and found[1] == "present":
                 length = SOURCE if "encoder" in found[2] else f"{PAST} + {NEW}"
                 value.shape = ir.Shape([BATCH, past[1], length, past[3]])
-    ir.passes.Sequential(passes.TopologicalSortPass(), passes.NameFixPass())(model)
+    tidy(model)
     return model
 
 
@@ -31,17 +31,14 @@ def with_one_mask(model: ir.Model) -> ir.Model:
     if tokens.dtype and tokens.dtype.is_floating_point():
         tokens.name = "inputs_embeds"
     mask = ir.val("attention_mask", past_mask.dtype, ir.Shape([BATCH, f"{PAST} + {NEW}"]))
-
-    def add(kind: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
-        return ir.node(kind, inputs, attributes, graph=graph).outputs[0]  # type: ignore[arg-type]
-
-    zero, one, end = (add("Constant", value=ir.tensor(np.array([n]))) for n in (0, 1, 2**62))
+    add = Nodes(graph).add
+    zero, one, end = (add("Constant", n, dtype=np.int64) for n in (0, 1, 2**62))
     cut = add("Neg", add("Shape", tokens, start=1, end=2))
     past_mask.replace_all_uses_with(add("Slice", mask, zero, cut, one))
     new_mask.replace_all_uses_with(add("Slice", mask, cut, end, one))
     graph.inputs.clear()
     graph.inputs.extend([tokens, mask, *rest])
-    return _tidy(model)
+    return _named(model)
 
 
 def merged(first: ir.Model, later: ir.Model) -> ir.Model:
@@ -58,24 +55,11 @@ def merged(first: ir.Model, later: ir.Model) -> ir.Model:
             node = ir.node("Constant", [], {"value": ir.tensor(nothing)}, graph=later.graph)
             node.outputs[0].type, returned[value.name] = value.type, node.outputs[0]
         later.graph.outputs.append(returned[value.name])
-    for prefix, part in (("first.", first.graph), ("later.", later.graph)):
-        for value in part.inputs:
-            value.replace_all_uses_with(inputs[value.name])
-        part.inputs.clear()
-        for node in part.all_nodes():
-            node.name = node.name and prefix + node.name
-            for value in node.outputs:
-                value.name, value.shape = value.name and prefix + value.name, None
-        for value in list(part.initializers.values()):
-            value.name = f"{prefix}{value.name}"
     switch = ir.val("use_cache_branch", ir.DataType.BOOL, ir.Shape([1]))
-    sides = {"then_branch": later.graph, "else_branch": first.graph}
-    node = ir.node("If", [switch], sides, outputs=outputs)
-    opsets = {**first.opset_imports, **later.opset_imports}
-    graph = ir.Graph([*inputs.values(), switch], outputs, nodes=[node], opset_imports=opsets)
-    graph.name = "decoder"
-    model = ir.Model(graph, ir_version=max(first.ir_version, later.ir_version))
-    model.functions.update(first.functions | later.functions)
-    passes.LiftSubgraphInitializersToMainGraphPass()(model)
-    passes.DeduplicateHashedInitializersPass()(model)
-    return _tidy(model)
+    graph = ir.Graph([*inputs.values(), switch], outputs, nodes=[], name="decoder")
+    model = ir.Model(graph, ir_version=first.ir_version)
+    sides = {"then_branch": as_branch(later, model, "later.")}
+    sides["else_branch"] = as_branch(first, model, "first.")
+    ir.node("If", [switch], sides, outputs=outputs, graph=graph)
+    share_weights_of_branches(model)
+    return _named(model)

@@ -13,8 +13,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from ...onnx_export import quietly
-from ..sizes.graph_edits import Nodes, tidy
+from ...onnx_export import Nodes, quietly, tidy
 from .paths import DIFFERS, Path, Turn, paths_in
 from .records import Asked, Guard
 from .steps import Row, Steps, inner_nodes, reads

@@ -4,41 +4,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from ...compare_models import Probe, Signature
+from ...onnx_export import Nodes, as_branch, share_weights_of_branches, tidy
 from ...onnx_inspect import load_graph
 from .conditions import Condition
-
-
-class Nodes:
-    """Appends nodes to a graph."""
-
-    def __init__(self, graph: ir.Graph) -> None:
-        self._graph = graph
-
-    def add(self, operation: str, *inputs: Any, name: str | None = None, **more: Any) -> ir.Value:
-        if operation == "Constant" and inputs:
-            more, inputs = {"value": ir.tensor(np.array(inputs, more.get("dtype", float)))}, ()
-        return ir.node(operation, inputs, more, name=name, graph=self._graph).outputs[0]
-
-    def check(self, met: ir.Value, name: str) -> ir.Value:
-        """A zero, from a node called `name` that fails unless `met` is true."""
-        # ONNX has no assert. One element can be reshaped to [1], and not to [2].
-        zero, two = (self.add("Constant", value, dtype=np.int64) for value in (0, 2))
-        shape = self.add("Sub", two, self.add("Cast", met, to=ir.DataType.INT64))
-        return self.add("Reshape", zero, shape, name=name)
-
-    def after(self, checks: Sequence[ir.Value], value: ir.Value) -> ir.Value:
-        """`value` as it is, but only once `checks` have run, so that no optimiser drops them."""
-        shape = self.add("Shape", value)
-        for zero in checks:
-            shape = self.add("Add", shape, zero)
-        return self.add("Reshape", value, shape)
 
 
 class _SizeNodes(Nodes):
@@ -55,11 +28,6 @@ class _SizeNodes(Nodes):
     def test(self, condition: Condition) -> ir.Value:
         value: ir.Value = condition.build(self._axes, self.add)
         return value
-
-
-def tidy(model: ir.Model) -> None:
-    unused, order = passes.RemoveUnusedNodesPass(), passes.TopologicalSortPass()
-    ir.passes.Sequential(order, unused, passes.NameFixPass())(model)
 
 
 def add_checks(model: ir.Model, signature: Signature, conditions: Sequence[Condition]) -> None:
@@ -94,20 +62,6 @@ def join(tree: Fork, signature: Signature) -> ir.Model:
     model = ir.Model(ir.Graph(inputs, [], nodes=[], name="joined"), ir_version=first.ir_version)
     nodes, numbers = _SizeNodes(model.graph, signature), itertools.count()
 
-    def leaf(file: Path, prefix: str) -> ir.Graph:
-        part = load_graph(file)
-        ir.convenience.replace_all_uses_with(list(part.graph.inputs), inputs)
-        part.graph.inputs.clear()
-        made = [value for node in part.graph.all_nodes() for value in node.outputs]
-        for value in made:
-            value.shape = None  # true within the branch's class, but a runtime checks them all
-        for value in [*made, *part.graph.initializers.values()]:
-            value.name = value.name and prefix + value.name
-        model.opset_imports.update(part.opset_imports)
-        model.functions.update(part.functions)
-        model.ir_version = max(model.ir_version, part.ir_version)
-        return part.graph
-
     def add_fork(fork: Fork, graph: ir.Graph, prefix: str) -> ir.Graph:
         sides = {"then_branch": branch(fork.then), "else_branch": branch(fork.otherwise)}
         graph.outputs.extend(ir.val(f"{prefix}{v.name}", v.dtype) for v in first.graph.outputs)
@@ -117,13 +71,11 @@ def join(tree: Fork, signature: Signature) -> ir.Model:
     def branch(side: Fork | Path) -> ir.Graph:
         prefix = f"branch{next(numbers)}."
         if isinstance(side, Path):
-            return leaf(side, prefix)
+            return as_branch(load_graph(side), model, prefix)
         return add_fork(side, ir.Graph([], [], nodes=[], name=prefix), prefix)
 
     add_fork(tree, model.graph, "")
-    passes.LiftSubgraphInitializersToMainGraphPass()(model)
-    passes.DeduplicateHashedInitializersPass()(model)
-    tidy(model)
+    share_weights_of_branches(model)
     return model
 
 
