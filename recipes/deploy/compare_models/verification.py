@@ -122,7 +122,7 @@ class Replayed:
 
     @property
     def is_large(self) -> bool:
-        """Whether its outputs alone fill a round."""
+        """Whether its outputs alone would fill a usual round."""
         return bytes_in(self.expected) > _ROUND_BYTES
 
     def judged(self, reference: Reference, judge: Judge) -> Result:
@@ -151,12 +151,15 @@ def _answer(subject: Subject, inputs: Tensors, may_raise: bool = True) -> Tensor
         return error.with_traceback(None)
 
 
-def replay(reference: Subject, candidate: Subject, probes: Iterable[Probe]) -> Iterator[Replayed]:
+def replay(
+    reference: Subject, candidate: Subject, probes: Iterable[Probe], room: float = 0
+) -> Iterator[Replayed]:
     """Run `reference` and then `candidate` on `probes`, in rounds of growing length.
 
     Only one side works at a time, so two large models need not fit the memory together. The first
-    rounds are short, as a caller may stop at the first failure. The reference's error on one of the
-    user's own examples is passed on.
+    rounds are short, as a caller may stop at the first failure. A round ends at 30 MB of tensors,
+    or at `room` bytes if that is more. The reference's error on one of the user's own examples is
+    passed on.
     """
     waiting = iter(probes)
     for length in (4**power for power in itertools.count()):
@@ -164,7 +167,7 @@ def replay(reference: Subject, candidate: Subject, probes: Iterable[Probe]) -> I
         for probe in itertools.islice(waiting, length):
             expected = _answer(reference, inputs := probe.make(), probe.kind is not None)
             recorded.append((probe, inputs, expected))
-            if (size := size + bytes_in([inputs, expected])) > _ROUND_BYTES:
+            if (size := size + bytes_in([inputs, expected])) > max(_ROUND_BYTES, room):
                 break
         if not recorded:
             return

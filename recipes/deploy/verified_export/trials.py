@@ -108,12 +108,14 @@ class Trials:
     def _verdicts(self, candidate: Candidate, probes: Sequence[Probe]) -> Iterator[bool]:
         """Whether it fails on each. The probes that it has not met are replayed in rounds."""
         new = (probe for probe in dict.fromkeys(probes) if probe not in candidate.results)
-        replayed = replay(self._run, partial(self._run_file, candidate), new)
+        # Where both sides do not fit the memory, each turn reads the weights from disk anew.
+        room = (size := bytes_of([candidate])) / 32
+        replayed = replay(self._run, partial(self._run_file, candidate), new, room)
         for probe in probes:
             while probe not in candidate.results:
                 one = next(replayed)
                 self.tell(candidate.exporter, "")
-                if one.is_large and bytes_of([candidate]) > HEAVY_FILE_BYTES:
+                if one.is_large and size > HEAVY_FILE_BYTES:
                     self.close()  # judging takes ten times the outputs' memory
                 judge = self._judge(candidate, one.probe)
                 candidate.results[one.probe] = one.judged(self.eager, judge)

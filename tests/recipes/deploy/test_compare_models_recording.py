@@ -78,3 +78,11 @@ def test_the_new_rows_of_a_cache_share_their_rounding_and_its_past_has_none(row,
     moved[-1, 5] = 0  # by chance
     actual[row, 5] += error
     assert Close()({"y": expected}, {"y": actual}, [Witness({"y": moved})]).fault is fault
+
+
+@pytest.mark.parametrize(("room", "longest"), [(0, 4), (60_000_000, 8)])
+def test_a_round_ends_when_its_tensors_fill_its_room(room, longest):
+    turns, inputs = [], {"x": torch.zeros(1).expand(1_000_000)}
+    sides = (lambda x, side=side: turns.append(side) or x for side in "ab")
+    assert len([*replay(*sides, [Probe.given(inputs)] * 21, room)]) == 21
+    assert max(len([*same]) for _, same in itertools.groupby(turns)) == longest
