@@ -43,7 +43,7 @@ from .recording import Recording, digest_of
 from .signature import DynamicAxes, Signature, Sizes, Tensors, outputs_of, sizes_of
 from .trees import Example, UnsupportedOutput, map_tensors, storage_of, tensors_in
 from .values import Kind
-from .verification import Outcome, Result, Subject, Verification, replay, verify
+from .verification import Outcome, Replayed, Result, Subject, Verification, replay, verify
 from .weights import differing_weights, require_shown
 
 __all__ = [
@@ -72,6 +72,7 @@ __all__ = [
     "ProbeMaker",
     "Ranges",
     "Recording",
+    "Replayed",
     "Result",
     "RunError",
     "Signature",

@@ -114,16 +114,11 @@ def _without_undefined(expected: Tensors, actual: Tensors) -> Tensors:
 
 @dataclass(frozen=True)
 class Replayed:
-    """What a reference and a candidate gave for one probe, or the errors that they raised."""
+    """What a reference and a candidate gave for one `probe`, or the errors that they raised."""
 
     probe: Probe
     expected: Tensors | Exception
     actual: Tensors | Exception | None
-
-    @property
-    def is_large(self) -> bool:
-        """Whether its outputs alone would fill a usual round."""
-        return bytes_in(self.expected) > _ROUND_BYTES
 
     def judged(self, reference: Reference, judge: Judge) -> Result:
         """The result. `judge` has `reference` record as many witnesses as it needs."""
@@ -162,7 +157,8 @@ def replay(
     passed on.
     """
     waiting = iter(probes)
-    for length in (4**power for power in itertools.count()):
+    growth = 64 if room > _ROUND_BYTES else 4
+    for length in (growth**power for power in itertools.count()):
         recorded, size = [], 0
         for probe in itertools.islice(waiting, length):
             expected = _answer(reference, inputs := probe.make(), probe.kind is not None)

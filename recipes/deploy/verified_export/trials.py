@@ -109,14 +109,14 @@ class Trials:
         """Whether it fails on each. The probes that it has not met are replayed in rounds."""
         new = (probe for probe in dict.fromkeys(probes) if probe not in candidate.results)
         # Where both sides do not fit the memory, each turn reads the weights from disk anew.
-        room = (size := bytes_of([candidate])) / 32
+        room = (size := bytes_of([candidate])) / 16
         replayed = replay(self._run, partial(self._run_file, candidate), new, room)
         for probe in probes:
             while probe not in candidate.results:
                 one = next(replayed)
                 self.tell(candidate.exporter, "")
-                if one.is_large and size > HEAVY_FILE_BYTES:
-                    self.close()  # judging takes ten times the outputs' memory
+                if size > HEAVY_FILE_BYTES:
+                    self.close()  # the witnesses need the room
                 judge = self._judge(candidate, one.probe)
                 candidate.results[one.probe] = one.judged(self.eager, judge)
             is_bound = all(one.holds(probe.sizes) for one in candidate.binding)

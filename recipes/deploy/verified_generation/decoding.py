@@ -15,17 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from ..compare_models import (
+    Close,
     Comparison,
     Eager,
     Finding,
     OnnxFile,
     Probe,
+    Replayed,
     Result,
     Signature,
     Tensors,
     Verification,
     not_finite,
-    verify,
 )
 from ..kv_cache import Cache, encode, encode_images
 from .images import (
@@ -211,11 +212,20 @@ def reference_for(model: nn.Module, run: Run) -> tuple[Eager, Probe]:
     return Eager(reference, signature), Probe(sizes, run.name, signature.inputs.copy)
 
 
-def _results(model: nn.Module, runs: list[Run], path: Path) -> Iterator[Result]:
+def _replayed(model: nn.Module, runs: list[Run], path: Path) -> Iterator[Tensors | Exception]:
     files = StepByStep(model, path)
     for run in runs:
+        try:
+            yield files(run)
+        except Exception as error:  # the runtime's exceptions share no base class
+            yield error.with_traceback(None)
+
+
+def _results(model: nn.Module, runs: list[Run], path: Path) -> Iterator[Result]:
+    """The files decode all runs first, and have left the memory when the model starts."""
+    for run, actual in zip(runs, list(_replayed(model, runs, path)), strict=True):
         eager, probe = reference_for(model, run)
-        yield from verify(eager, lambda _, r=run: files(r), [probe]).results  # type: ignore[misc]
+        yield Replayed(probe, eager(probe.make()), actual).judged(eager, Close())
 
 
 def check_loop(
