@@ -29,7 +29,8 @@ def _checked(
 
 
 def _export(job: Job, tell: Tell) -> Event:
-    from torchbook.recipes.deploy.onnx_export import destination_of, page_out, publish
+    from torchbook.recipes.deploy.compare_models import page_out
+    from torchbook.recipes.deploy.onnx_export import destination_of, publish
     from torchbook.recipes.deploy.pretrained_models import export_pretrained, publish_folder
     from torchbook.recipes.deploy.verified_export import verified_export
 

@@ -29,6 +29,7 @@ from .locate import Layer, locate
 from .loops import Feeds, Loop, carry
 from .obstacles import differ, is_random, not_finite, require_values
 from .onnx_file import HEAVY_FILE_BYTES, OnnxFile, RunError
+from .paging import page_out
 from .places import (
     Place,
     causes_of,
@@ -103,6 +104,7 @@ __all__ = [
     "map_tensors",
     "not_finite",
     "outputs_of",
+    "page_out",
     "place_of_error",
     "place_of_lines",
     "plain_cond",

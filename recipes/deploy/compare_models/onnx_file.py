@@ -23,6 +23,7 @@ from ..replay import import_runtime, start_session
 from .graphs import constants_of, disturb, has_gates, place_of, usage_of
 from .judge import Fault, Witness
 from .locate import Step
+from .paging import make_room
 from .places import Place
 from .rounding import TRIALS
 from .signature import Tensors, outputs_of
@@ -51,6 +52,7 @@ def _open(source: str | bytes, literal: bool) -> Any:
         settings |= {"graph_optimization_level": level, "enable_mem_reuse": False}
     with contextlib.suppress(OnnxFileError):  # the runtime will say what is wrong
         if isinstance(source, str) and summarize(source).weight_bytes > HEAVY_FILE_BYTES:
+            make_room()
             config["session.disable_prepacking"] = 1
             config["optimization.constant_folding_max_output_size_in_bytes"] = 50_000_000
     try:

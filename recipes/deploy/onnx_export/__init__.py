@@ -9,7 +9,6 @@ source paths, and appears atomically.
 from .building import Nodes, as_branch, share_weights_of_branches, tidy
 from .checked import export
 from .exporters import Exporter, quietly, to_onnx
-from .paging import page_out
 from .publishing import (
     NO_ROOM,
     destination_of,
@@ -28,7 +27,6 @@ __all__ = [
     "destination_of",
     "export",
     "is_read_by_another",
-    "page_out",
     "publish",
     "quietly",
     "save",

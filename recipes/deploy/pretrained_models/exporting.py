@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ...environment.scratch_beside import scratch_beside
-from ..onnx_export import destination_of, page_out, publish
+from ..compare_models import page_out
+from ..onnx_export import destination_of, publish
 from ..verified_export import Report, verified_export
 from ..verified_generation import verified_generation
 from .axes import fitted, shapes_in_words, with_tied_axes

@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch import nn
 
-from torchbook.recipes.deploy.compare_models import Signature
-from torchbook.recipes.deploy.onnx_export import page_out, paging, save, save_anew, saving, to_onnx
+from torchbook.recipes.deploy.compare_models import Signature, page_out, paging
+from torchbook.recipes.deploy.onnx_export import save, save_anew, saving, to_onnx
 from torchbook.recipes.deploy.onnx_inspect import OnnxFileError, check_file, load_graph
 
 TYPES = [np.float32, np.float16, np.int64, np.uint8, np.bool_]
@@ -93,10 +93,13 @@ def test_weights_that_are_paged_out_keep_their_values_and_ties(monkeypatch):
     before = {name: one.clone() for name, one in model.state_dict().items()}
     addresses = [weight.data_ptr() for weight in model.parameters()]
     page_out(model)
-    assert addresses == [weight.data_ptr() for weight in model.parameters()], "there is room"
+    assert addresses == [weight.data_ptr() for weight in model.parameters()], "they are light"
 
-    monkeypatch.setattr(paging, "LARGEST_SHARE", 0)
+    monkeypatch.setattr(paging, "PAGED_BYTES", 1)
     page_out(model)
+    for weights in (model.state_dict(), before):
+        weights["2.bias"] += 1
+    paging.make_room()
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert model[0].weight.data_ptr() == model[1].weight.data_ptr()
     maps = psutil.Process().memory_maps(grouped=False)
