@@ -29,7 +29,7 @@ from .locate import Layer, locate
 from .loops import Feeds, Loop, carry
 from .obstacles import differ, is_random, not_finite, require_values
 from .onnx_file import HEAVY_FILE_BYTES, OnnxFile, RunError
-from .paging import page_out
+from .paging import make_room, page_out
 from .places import (
     Place,
     causes_of,
@@ -101,6 +101,7 @@ __all__ = [
     "is_weak",
     "locate",
     "made_up_examples",
+    "make_room",
     "map_tensors",
     "not_finite",
     "outputs_of",

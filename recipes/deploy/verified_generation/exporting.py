@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compare_models import shallow_twin
+from ..compare_models import make_room, shallow_twin
 from ..onnx_export import Exporter, publish, save, save_anew, staging_folder
 from ..onnx_inspect import load_graph
 from ..verified_export import ProbeResult, Report, verified_export
@@ -21,6 +21,7 @@ from .steps import decoder_part, encoder_decoder_parts
 def _assemble(reports: list[Report], folder: Path, names: list[str]) -> list[list[Path]]:
     """Each model's files. An encoder is already as its clients need it."""
     folder.mkdir()
+    make_room()
     pairs = zip(reports, names[:-1], strict=False)
     encoders = [save_anew(report.files, folder / name) for report, name in pairs]
     if len(reports) == len(names):
