@@ -37,7 +37,7 @@ def weight_of(name: str, tensor: onnx.TensorProto) -> Weight:
     if dtype == "string":
         size = int(facts.get("length", 0)) + sum(map(len, tensor.string_data))
     location = facts.get("location", "") if external else None
-    if location is None or location.startswith(NOT_LOADED):
+    if location is None or location == NOT_LOADED:
         return Weight(name, dtype, tuple(tensor.dims), size, None)
     length, offset = int(facts.get("length", 0)), int(facts.get("offset", 0))
     if min(length, offset, size) < 0:

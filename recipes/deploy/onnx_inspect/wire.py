@@ -13,8 +13,7 @@ import onnx
 SMALL_BYTES = 1024
 """A tensor up to this size is kept, since shapes and axes are stored as tensors too."""
 NOT_LOADED = "#not-loaded"
-"""With the start and end of its message, this is the external location of a skipped tensor. ONNX's
-checker does not look for names with `#`."""
+"""The external location of a skipped tensor. ONNX's checker does not look for names with `#`."""
 
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 _TENSOR, _ATTRIBUTE = onnx.TensorProto.DESCRIPTOR, onnx.AttributeProto.DESCRIPTOR
@@ -67,7 +66,7 @@ def _fields(data: Buffer, position: int, end: int) -> Iterator[tuple[int, int, i
         yield number, start, content, position
 
 
-def _light_tensor(data: Buffer, start: int, end: int) -> bytes:
+def _light_tensor(data: Buffer, start: int, end: int, location: str) -> bytes:
     kept, skipped = [], 0
     for number, first, content, last in _fields(data, start, end):
         if number in _DATA:
@@ -80,7 +79,7 @@ def _light_tensor(data: Buffer, start: int, end: int) -> bytes:
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         tensor.data_location = onnx.TensorProto.EXTERNAL
         del tensor.external_data[:]
-        tensor.external_data.add(key="location", value=f"{NOT_LOADED} {start} {end}")
+        tensor.external_data.add(key="location", value=location)
         tensor.external_data.add(key="length", value=str(skipped))
     return bytes(tensor.SerializeToString())
 
@@ -92,7 +91,9 @@ def field_head(number: int, length: int) -> bytes:
 
 def _light_message(data: Buffer, start: int, end: int, descriptor: Any, only: Any) -> bytes:
     if descriptor is _TENSOR:
-        return _light_tensor(data, start, end)
+        return _light_tensor(
+            data, start, end, f"{NOT_LOADED} {start} {end}" if only else NOT_LOADED
+        )
     pieces, copied = [], start
     for number, first, content, last in _fields(data, start, end):
         if descriptor is _ATTRIBUTE and number in _LISTS:
@@ -109,7 +110,8 @@ def _light_message(data: Buffer, start: int, end: int, descriptor: Any, only: An
 
 
 def parse_without_weights(data: Buffer, only: Collection[str] = ()) -> onnx.ModelProto:
-    """With `only`, tensors are looked for in the fields of those names alone."""
+    """With `only`, just the fields of those names are entered, and the location of a skipped tensor
+    ends with where its message starts and ends, so that it can be read later."""
     model = onnx.ModelProto()
     model.ParseFromString(_light_message(data, 0, len(data), model.DESCRIPTOR, only))
     return model
