@@ -1,18 +1,23 @@
 """How much a lossy file may differ: a score for each sample, and what their mean must reach."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from ..compare_models import Tensors
+from ..compare_models import Fault, Judgement, Tensors, Witness
 from .intervals import Estimate, Scores, interval
 
 Answer = tuple[Tensors, Tensors]
 """The float file's outputs for one batch, and that batch."""
+
+
+@dataclass(frozen=True)
+class Scored(Judgement):
+    scores: Sequence[tuple[float, float]] = ()
 
 
 def by_sample(tensor: Tensor, inputs: Tensors) -> list[Tensor]:
@@ -52,6 +57,16 @@ class Budget:
     def estimate(self, scores: Scores, scale: float = 1) -> Estimate:
         """With `scale`, the interval that so many times these samples would give."""
         return interval(scores, 0, 1, scale=scale)
+
+    def judge(self, inputs: Tensors, shapes: Mapping[str, Any], kept: Any) -> Any:
+        """The comparison engine's judge for one batch."""
+
+        def judge(_: Tensors, actual: Tensors, witnesses: Iterable[Witness]) -> Judgement:
+            if {name: list(tensor.shape) for name, tensor in actual.items()} != shapes:
+                return Judgement((), Fault.SHAPE, "its outputs have other shapes")
+            return Scored(scores=self.scores(kept, actual, inputs))
+
+        return judge
 
 
 def _check_share(name: str, value: float) -> None:

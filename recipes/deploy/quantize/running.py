@@ -11,7 +11,7 @@ from ..compare_models import Recording, Tensors, as_inputs
 from ..kv_cache import Cache
 from ..onnx_inspect import Summary
 from ..ort_threads import Settings, open_session
-from .budgets import Answer, Budget
+from .budgets import Answer, Budget, Scored
 from .intervals import Scores
 from .samples import Batch, has_free_batch, is_decoder
 
@@ -76,23 +76,20 @@ class Scoring:
 
         def record() -> tuple[Any, Any]:
             outputs = float_outputs(self._reference, inputs)
-            return _shapes(outputs), self.budget.keep(outputs, inputs)
+            shapes = {name: list(tensor.shape) for name, tensor in outputs.items()}
+            return shapes, self.budget.keep(outputs, inputs)
 
-        shapes, kept = self._recording.entry(batch.file, record)
+        judge = self.budget.judge(inputs, *self._recording.entry(batch.file, record))
         try:
             outputs = candidate(inputs)
         except Exception as error:  # the runtime's exceptions share no base class
             raise RuntimeError(str(error)) from error
-        if _shapes(outputs) != shapes:
-            raise RuntimeError("its outputs have other shapes")
-        scores = list(self.budget.scores(kept, outputs, inputs))
+        if not isinstance(judgement := judge({}, outputs, ()), Scored):
+            raise RuntimeError(judgement.note)
+        scores = list(judgement.scores)
         if len(scores) == len(batch.is_new):
             scores = list(itertools.compress(scores, batch.is_new))
         return [score for score in scores if score[1]]
-
-
-def _shapes(outputs: Tensors) -> dict[str, list[int]]:
-    return {name: list(tensor.shape) for name, tensor in outputs.items()}
 
 
 def answers(reference: Runner, calls: Calls, batches: Iterable[Batch]) -> Iterator[Answer]:
