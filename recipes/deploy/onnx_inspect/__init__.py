@@ -3,7 +3,7 @@
     print(summarize("model.onnx"))
     check_file("model.onnx")          # raises OnnxFileError, which names the cause
 
-Only `load_model` reads weights. Nothing here imports torch.
+Only `load_model` and `load_graph` read weights. Nothing here imports torch.
 """
 
 from ..replay import import_runtime
