@@ -154,7 +154,7 @@ class OnnxFile:
 
     def places(self) -> dict[str, Place]:
         """The module that each node came from, by the node's name."""
-        return {node.name or "": place_of(node) for node in self._model().graph}
+        return {node.name or "": place_of(node) for node in self._model().graph.all_nodes()}
 
     def weights(self) -> Tensors:
         """The numbers that the graph holds and reads, by name."""

@@ -1,24 +1,33 @@
 """A smaller or faster ONNX file, with its accuracy measured on data that the search never saw.
 
-    report = quantize("model.onnx", examples, "model.int8.onnx", budget=Agreement(0.98))
+    report = quantize("model.onnx", loader, "model.int8.onnx")
     print(report)
 
-ONNX Runtime's quantisers make the candidates. If one misses the budget, its layers are ranked by
-the damage that they do, and the fewest are kept in float.
+Each layer is smoothed, rounded with its errors made up for, and corrected in its bias. If the file
+still misses the budget, the layers that do the most damage for their gain step back towards float.
 """
 
-from .budgets import Agreement, Cosine, Metric
+from .accuracy import Accuracy, Agreement
+from .budgets import Cosine, Metric
+from .holding import Held, hold_to_budget
+from .parts import hand_over
+from .perplexity import Perplexity
 from .pipeline import quantize
 from .report import KeptLayer, Report, Trial
 from .source_lines import source_lines
 
 __all__ = [
+    "Accuracy",
     "Agreement",
     "Cosine",
+    "Held",
     "KeptLayer",
     "Metric",
+    "Perplexity",
     "Report",
     "Trial",
+    "hand_over",
+    "hold_to_budget",
     "quantize",
     "source_lines",
 ]

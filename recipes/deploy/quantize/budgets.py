@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from ..compare_models import Fault, Judgement, Tensors, Witness
-from .intervals import Estimate, Scores, interval
+from .intervals import Estimate, Forecast, Scores, interval
 
 Answer = tuple[Tensors, Tensors]
 """The float file's outputs for one batch, and that batch."""
+_FILLER = 1e4
 
 
 @dataclass(frozen=True)
 class Scored(Judgement):
-    scores: Sequence[tuple[float, float]] = ()
+    scores: Sequence[tuple[float, ...]] = ()
 
 
 def by_sample(tensor: Tensor, inputs: Tensors) -> list[Tensor]:
@@ -30,8 +31,24 @@ def by_sample(tensor: Tensor, inputs: Tensors) -> list[Tensor]:
     return list(tensor)
 
 
-def class_axis(scores: Tensor) -> int:
-    return 1 if scores.dim() > 3 else -1
+def relative_error(wanted: Tensor, got: Tensor) -> float:
+    """The squared error as a share of the values' own energy. Masked values do not count."""
+    if not wanted.is_floating_point():
+        return float((wanted != got).float().mean().nan_to_num(0))
+    kept = (wanted != got) | (wanted.abs() < _FILLER)
+    wanted, got = wanted[kept].double(), got[kept].double()
+    return float(
+        ((got - wanted).square().sum() / (wanted.square().sum() + 1e-30)).nan_to_num(1e9, 1e9)
+    )
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a file did to the measure, for people."""
+
+    words: str
+    before: float | None = None
+    after: float | None = None
 
 
 class Budget:
@@ -39,6 +56,10 @@ class Budget:
 
     least: float
     fewest_samples = 20
+    flawless: float = 1
+    """The score of a sample that the file does not change."""
+    search_share = 1 / 8
+    """Of the samples. A search that has a smooth measure needs few."""
 
     def fitted(self, answers: Iterable[Answer]) -> Self:
         """With what it needs to know of the float file's `answers` to some of the search's data."""
@@ -56,7 +77,42 @@ class Budget:
 
     def estimate(self, scores: Scores, scale: float = 1) -> Estimate:
         """With `scale`, the interval that so many times these samples would give."""
-        return interval(scores, 0, 1, scale=scale)
+        return interval(scores, self.flawless - 1, self.flawless, scale=scale)
+
+    def is_met(self, scores: Scores, scale: float = 1) -> bool:
+        """Whether the whole interval of the `scores`, or of `scale` times as many, is within it."""
+        return self.estimate(scores, scale).low >= self.least
+
+    def is_missed(self, scores: Scores) -> bool:
+        """Whether the whole interval of the `scores` is outside it."""
+        return self.estimate(scores).high < self.least
+
+    def result(self, scores: Scores) -> Result:
+        """The `scores` in plain words."""
+        raise NotImplementedError
+
+    def expected(
+        self, wanted: Tensors, got: Tensors, inputs: Tensors
+    ) -> tuple[Scores, list[float]]:
+        """Scores that move smoothly as `got` leaves `wanted`, for the search to steer by.
+
+        If the real ones for `inputs` are coarser, their variances about these come second.
+        """
+        return self.scores(self.keep(wanted, inputs), got, inputs), []
+
+    def forecasts(self, scores: Scores, noises: Sequence[float] = ()) -> list[Forecast]:
+        """For each limit that must hold, from `scores` and `noises` as `expected` gives them."""
+        weights = [score[1] for score in scores]
+        losses: Scores = [(self.flawless - score[0], score[1]) for score in scores]
+        reach = max(weights) * len(weights) / sum(weights)
+        return [Forecast.of(losses, self.flawless - self.least, reach, noises)]
+
+    def distance(self, wanted: Tensors, got: Tensors, inputs: Tensors) -> float:
+        """How far `got` is from `wanted` for `inputs`. Small errors add up in it."""
+        pairs = (
+            [by_sample(side[n], inputs) for side in (wanted, got)] for n in self.judged(wanted)
+        )
+        return max(relative_error(*(torch.cat([r.flatten() for r in s]) for s in p)) for p in pairs)
 
     def judge(self, inputs: Tensors, shapes: Mapping[str, Any], kept: Any) -> Any:
         """The comparison engine's judge for one batch."""
@@ -69,57 +125,13 @@ class Budget:
         return judge
 
 
-def _check_share(name: str, value: float) -> None:
+def check_share(name: str, value: float) -> None:
     if not 0 < value < 1:
-        raise ValueError(f"the least {name} must lie between 0 and 1, not {value}")
+        raise ValueError(f"the {name} must lie between 0 and 1, not {value}")
 
 
-@dataclass(frozen=True)
-class Agreement(Budget):
-    """The share of samples, tokens or pixels on which both files choose the same class.
-
-    As the `budget` of `quantize`, that share must reach `least`. Raises ValueError unless `least`
-    is between 0 and 1, or for an output without an axis of classes.
-    """
-
-    least: float = 0.98
-
-    def __post_init__(self) -> None:
-        _check_share("agreement", self.least)
-
-    def __str__(self) -> str:
-        return f"agreement of at least {self.least:g}"
-
-    def judged(self, outputs: Tensors) -> list[str]:
-        """The outputs that count: those with "logit" in their name, or else all."""
-        return [name for name in outputs if "logit" in name.lower()] or list(outputs)
-
-    def keep(self, outputs: Tensors, inputs: Tensors) -> list[list[Tensor]]:
-        """The classes that each judged output chooses for each sample."""
-        choices = []
-        for name in self.judged(outputs):
-            tensor, axis = outputs[name], class_axis(outputs[name])
-            if not tensor.is_floating_point():
-                choices.append(by_sample(tensor, inputs))
-                continue
-            if tensor.dim() < 2 or tensor.shape[axis] < 2:
-                raise ValueError(f"{name} has no axis of classes; use a cosine or your own metric")
-            rows = by_sample(tensor, inputs)
-            axis = axis and axis - (axis > 0 and rows[0].dim() < tensor.dim())
-            # A NaN would win the argmax, and may do so at the right place.
-            choices.append([r.argmax(axis).where(~r.isnan().any(axis), -1) for r in rows])
-        return choices
-
-    def scores(self, kept: Any, outputs: Tensors, inputs: Tensors) -> Scores:
-        """For each sample, its worst output's share of equal choices, and their number."""
-        each = [
-            [
-                (float((a == b).float().mean().nan_to_num(1)), a.numel())
-                for a, b in zip(*pair, strict=True)
-            ]
-            for pair in zip(kept, self.keep(outputs, inputs), strict=True)
-        ]
-        return worst_of_each(each)
+def mean_of(scores: Scores, column: int) -> float:
+    return sum(score[column] * score[1] for score in scores) / sum(score[1] for score in scores)
 
 
 def worst_of_each(by_output: list[Scores]) -> Scores:
@@ -149,7 +161,7 @@ class Cosine(Budget):
     least: float = 0.99
 
     def __post_init__(self) -> None:
-        _check_share("cosine", self.least)
+        check_share("least cosine", self.least)
 
     def __str__(self) -> str:
         return f"cosine of at least {self.least:g}"
@@ -158,6 +170,13 @@ class Cosine(Budget):
         """For each sample, its worst output's cosine with what was `kept` of the float file."""
         pairs = ((by_sample(kept[n], inputs), by_sample(outputs[n], inputs)) for n in kept)
         return worst_of_each([[(score, 1) for score in map(_cosine, *pair)] for pair in pairs])
+
+    def result(self, scores: Scores) -> Result:
+        """The mean of the `scores`, in words."""
+        found = self.estimate(scores)
+        return Result(
+            f"the cosine to the float outputs is {found.mean:.4f} (at least {found.low:.4f})"
+        )
 
 
 @dataclass(frozen=True)
@@ -176,6 +195,7 @@ class Metric(Budget):
     """The largest size that it has for the float file. `quantize` measures that."""
     fewest_samples = 183
     """No loss is ruled out, so there must be enough to meet a fault that one sample in 50 has."""
+    flawless, search_share = 0, 1 / 3
 
     def __post_init__(self) -> None:
         if not 0 < self.max_drop < math.inf:
@@ -208,9 +228,24 @@ class Metric(Budget):
             raise ValueError("the metric is NaN or infinite for the float model")
         changes = (self.keep(outputs, inputs) - kept).nan_to_num(-1e30, -1e30, -1e30)
         rows = len(next(iter(inputs.values())))
-        return [(change, rows / len(changes)) for change in changes.tolist()]
+        pairs = zip(changes.tolist(), kept.expand_as(changes).tolist(), strict=True)
+        return [(change, rows / len(changes), before) for change, before in pairs]
+
+    def _reach(self, scores: Scores) -> float:
+        return max(self.reach, *(abs(score[0]) for score in scores)) or 1
 
     def estimate(self, scores: Scores, scale: float = 1) -> Estimate:
         """A sample that was not seen may lose all of the largest value that the metric takes."""
-        reach = max(self.reach, *(abs(change) for change, _ in scores)) or 1
+        reach = self._reach(scores)
         return interval(scores, -reach, reach, scale=scale, unseen_weight=1)
+
+    def forecasts(self, scores: Scores, noises: Sequence[float] = ()) -> list[Forecast]:
+        """One, from the `scores`. There are no `noises`, as nothing is known of the function."""
+        return [replace(one, reach=self._reach(scores)) for one in super().forecasts(scores)]
+
+    def result(self, scores: Scores) -> Result:
+        """The metric's mean before and after, from the `scores`."""
+        found, before = self.estimate(scores), mean_of(scores, 2)
+        name, after = getattr(self.function, "__name__", "the metric"), before + found.mean
+        worst = f"a drop of at most {-found.low:.3g}" if found.low < 0 else "no drop"
+        return Result(f"{name} goes from {before:.4g} to {after:.4g} ({worst})", before, after)

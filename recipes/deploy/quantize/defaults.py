@@ -1,16 +1,20 @@
 """Choose a budget from what the float file's outputs are shown to be."""
 
 import collections
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from .budgets import Agreement, Answer, Budget, Cosine, by_sample, class_axis
+from ..compare_models import Tensors
+from .accuracy import Accuracy
+from .budgets import Answer, Budget, Cosine, by_sample
+from .classes import LABELS, are_probabilities, class_axis, fit_of, labels_for, positions
+from .perplexity import Perplexity, texts_in
 from .spreads import Spread
 
 _EMBEDDING_WORDS = ("embed", "hidden", "feature", "pool")
-_LABELS = ("label", "labels", "target", "targets", "y")
 _LOPSIDED = 30
 _COMMONEST_CLASS = 0.95
 """Above this share, a file that always gives that one answer would nearly meet the budget."""
@@ -25,11 +29,7 @@ def _is_embedding(name: str, tensor: Tensor) -> bool:
 
 def _is_distribution(scores: Tensor) -> bool:
     """Whether it comes from a softmax or a log-softmax."""
-    axis = class_axis(scores)
-    return any(
-        bool((shares >= 0).all() and ((shares.sum(axis) - 1).abs() < 1e-3).all())
-        for shares in (scores, scores.exp())
-    )
+    return are_probabilities(scores) or are_probabilities(scores.exp())
 
 
 def _is_lopsided(scores: Tensor) -> bool:
@@ -43,7 +43,7 @@ class _Classes:
 
     def __init__(self, name: str, are_classes: bool | None) -> None:
         self._name, self._are_classes = name, are_classes
-        self._is_distribution, self._labelled = True, list[bool]()
+        self._is_distribution, self._labelled = True, list[Tensor]()
         self._chosen, self._lopsided = collections.Counter[int](), list[bool]()
 
     def see(self, tensor: Tensor, example: dict[str, Tensor]) -> None:
@@ -54,31 +54,47 @@ class _Classes:
         self._lopsided.append(_is_lopsided(tensor))
         for sample in by_sample(choices[..., None], example):
             self._chosen.update(sample.flatten().tolist())
-        for label in (example[name] for name in example if name.lower() in _LABELS):
-            if not label.is_floating_point() and label.numel() == choices.numel():
-                self._labelled += (label.flatten() == choices.flatten()).tolist()
+        table, kept = positions(self._name, tensor, example)
+        for key in (key for key in example if key.lower() in LABELS):
+            if (labels := labels_for(table, example, key)) is not None:
+                self._labelled.append(torch.stack([table.argmax(2)[kept], labels[kept]]))
 
     def __bool__(self) -> bool:
         if not self._chosen or self._are_classes is False:
             return False
         commonest = max(self._chosen.values()) / self._chosen.total()
-        # Labels are evidence if they are chosen far more often than by chance.
-        fits_labels = sum(self._labelled) > len(self._labelled) * (1 + commonest) / 2
+        fits_labels = bool(self._labelled) and fit_of(*torch.cat(self._labelled, 1))[1]
         is_named = "logit" in self._name.lower() and sum(self._lopsided) <= len(self._lopsided) / 2
         is_said = self._are_classes or is_named
         return commonest <= _COMMONEST_CLASS and (is_said or self._is_distribution or fits_labels)
 
 
+def _predicts_tokens(outputs: Tensors, example: Tensors) -> bool:
+    """Whether the logits score the next token, better than by chance and than the one just read."""
+    try:
+        logits, tokens = map(torch.cat, zip(*texts_in(outputs, example), strict=True))
+    except ValueError:
+        return False
+    ahead, behind = (
+        torch.nn.functional.cross_entropy(part.float(), tokens[:-1])
+        for part in (logits[:-1], logits[1:])
+    )
+    return bool(ahead < min(behind, 0.9 * math.log(logits.shape[1])))
+
+
 def default_budget(answers: Iterable[Answer], are_classes: bool | None = None) -> Budget:
-    """Agreement for class scores, cosine for embeddings, and for anything else their spread."""
+    """Perplexity for next tokens, accuracy for classes, cosine for embeddings, or else spread."""
     classes: dict[str, _Classes] = {}
-    are_embeddings, judges_all = True, True
+    are_embeddings, judges_all, are_texts = True, True, list[bool]()
     for outputs, example in answers:
+        are_texts.append(len(outputs) == 1 and _predicts_tokens(outputs, example))
         are_embeddings &= all(map(_is_embedding, outputs, outputs.values()))
-        judges_all &= Agreement().judged(outputs) == list(outputs)
+        judges_all &= Accuracy().judged(outputs) == list(outputs)
         for name, tensor in outputs.items():
             if torch.is_floating_point(tensor):
                 classes.setdefault(name, _Classes(name, are_classes)).see(tensor, example)
+    if sum(are_texts) > len(are_texts) / 2:
+        return Perplexity()
     if judges_all and all(classes.values()):
-        return Agreement()
+        return Accuracy()
     return Cosine() if are_embeddings else Spread()

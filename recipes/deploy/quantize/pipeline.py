@@ -1,43 +1,27 @@
 """Search on one part of the data, give the verdict on the other, and publish only what passed."""
 
-import math
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from ..compare_models import (
-    Close,
-    Finding,
-    OnnxFile,
-    Place,
-    ProbeMaker,
-    RunError,
-    Tensors,
-    as_inputs,
-    axes_of,
-    verify,
-)
-from ..onnx_export import publish, staging_folder
-from ..onnx_inspect import Summary, summarize
-from ..ort_threads import available_cpus
-from .budgets import Budget
-from .damage import Damage
-from .defaults import default_budget
-from .disk import blame_the_disk
-from .intervals import Estimate
-from .methods import Method, instructions, methods_for, prepare, saturates
-from .report import KeptLayer, Report
-from .running import Calls, Runner, Scoring, answers
-from .samples import Batch, rows_in, split
-from .search import FASTER, MISSES, Candidate, Search
+import torch
 
-LARGEST_BYTES = 1_900_000_000
-_LOOKS = 2
-"""The verdict's data is shown to this many candidates at most, and the interval allows for it."""
+from ..compare_models import Finding, Place
+from ..onnx_export import staging_folder
+from ..ort_threads import available_cpus
+from .bench import Bench
+from .budgets import Budget
+from .explaining import Explaining, Locate, runtime_notes
+from .parts import Parts, hand_over
+from .report import Report
+from .samples import rows_in
+from .search import DOUBTFUL, MISSES, SAFE, Candidate, Search
+from .verdict import LOOKS, Verdict
+from .workshop import Workshop
+
 FIXES = {
     "quantize-too-few": "Give more samples, or a looser budget.",
     "quantize-budget": "Loosen the budget, give more samples, or keep the float file.",
@@ -45,152 +29,109 @@ FIXES = {
     "quantize-outlier": "Move the channel's scale into the weights of the next layer.",
     "quantize-time": "Raise the time limit, or give fewer samples.",
 }
-Locate = Callable[[str], Place | None]
+_PLANNED_ROWS, _PLANNED_WORK = 2000, 4e12
+"""The search counts on this many samples for the verdict, or as many as these multiplications run."""
+
+
+def instructions() -> tuple[str, list[str]]:
+    """The CPU's name, and those of its instructions that int8 speed and accuracy depend on."""
+    found = torch.cpu.get_capabilities()
+    wanted = ("avx2", "avx512_f", "avx_vnni", "avx512_vnni", "amx_int8", "neon", "dot", "i8mm")
+    return str(found.get("cpu_name", "unknown CPU")), [name for name in wanted if found.get(name)]
+
+
+def saturates(found: Iterable[str]) -> bool:
+    """Without VNNI, x86 adds two products of 8 bits in 16 bits, which overflows."""
+    return not any(name == "neon" or "vnni" in name for name in found)
 
 
 def _finding(id: str, cause: str, place: Place | None = None) -> Finding:
     return Finding.at(place, id, cause, FIXES[id], "quantize")
 
 
-def _too_few(budget: Budget, scoring: Scoring, reference: Runner, part: list[Batch]) -> str | None:
-    """Whether even the float file itself could not be shown to meet the budget."""
-    rows = rows_in(part)
-    scores = scoring.scores(reference, part[0]) if part else []
-    counts = (round(budget.fewest_samples * 1.03**power) for power in range(400))
-    needed = budget.fewest_samples
-    if scores:
-        enough = (
-            n for n in counts if budget.estimate(scores, n / part[0].rows).low >= budget.least
-        )
-        needed = next(enough, 0)
-    if needed and rows >= needed:
-        return None
-    total = f"about {math.ceil(needed * 1.5) + 8:,} distinct ones in all" if needed else "far more"
-    return f"Too few samples: {rows} are left for the verdict, and {budget} takes {total}"
-
-
-def _interface_fault(summary: Summary, file: Path, example: Tensors) -> str | None:
-    """Free axes must stay free, and the sizes that the float file refuses must stay refused."""
-    if [(v.name, v.dtype, v.shape) for v in summarize(file).inputs] != [
-        (v.name, v.dtype, v.shape) for v in summary.inputs
-    ]:
-        return "it declares other inputs"
-    original, candidate = OnnxFile(summary.path), OnnxFile(file)
-    maker = ProbeMaker(original, [example], axes_of(summary), original.usage)
-    for axis, size in maker.example.sizes.items():
-        for other in (size + 1, size // 2 or 3, 2 * size):
-            maker.add({axis: other})
-    for failure in verify(original, candidate, maker.accepted, Close(math.inf)).failures:
-        return f"it fails at {failure.probe}: {failure.judgement.note}"
-    for probe in maker.rejected:
-        try:
-            candidate(probe.make())
-        except RunError:
-            continue
-        return f"it accepts {probe}, which the float file refuses"
-    return None
-
-
-def _place(damage: Damage, places: Mapping[str, Place], locate: Locate | None) -> Place:
-    place = places[damage.layer.name]
-    return (locate and locate(place.module)) or place
-
-
-def _kept_layer(damage: Damage, total: float, place: Place) -> KeptLayer:
-    share = f"it causes {damage.error / (total or 1):.0%} of the error"
-    why = f"{damage.why}; {share}" if damage.why else share
-    file, line = place.line or (None, None)
-    return KeptLayer(place.module, damage.layer.name, file, line, why)
-
-
-def _one_row(batch: Tensors) -> Tensors:
-    return {name: tensor[:1] for name, tensor in batch.items()}
-
-
-class _Verdict:
-    """Holds the search's best candidates to everything that the search did not check."""
-
-    def __init__(self, search: Search, summary: Summary, part: Sequence[Batch]) -> None:
-        self._search, self._summary, self._part = search, summary, part
-        self.looks: list[Estimate] = []
-        self.losses: list[str] = []
-        self._judged: set[Path] = set()
-
-    def measure(self, candidate: Candidate, goal: str) -> Report | None:
-        if candidate.file in self._judged:
-            return None
-        search, calls, trial = self._search, self._search.calls, candidate.trial
-        runner, budget = Runner(candidate.file, calls, search.threads), search.scoring.budget
-        name = str(trial).partition(":")[0]
-        search.tell(f"timing {name}")
-        low, speedup, _ = search.speedup(runner, search.typical, rounds=15)
-        single = None
-        if calls.has_free_batch:
-            single = search.speedup(runner, _one_row(search.typical), rounds=15)[1]
-        if goal == "speed" and not (low > 1 and speedup >= FASTER and (single or 1) >= 1):
-            at_one = f", and {single:.2f}x at batch 1" if single else ""
-            self.losses.append(f"{name} is not reliably faster: {speedup:.2f}x{at_one}")
-            return None
-        self._judged.add(candidate.file)  # what follows is the same for either goal
-        example = _one_row(search.typical) if calls.has_free_batch else search.typical
-        feed = as_inputs(runner.feed(example))  # a decoder's own steps meet many sizes
-        if fault := not calls.is_decoder and _interface_fault(self._summary, candidate.file, feed):
-            self.losses.append(f"{name} is no replacement, as {fault}")
-            return None
-        search.tell(f"scoring it on {rows_in(self._part):,} samples that the search never saw")
-        scores = []
-        try:
-            for batch in self._part:
-                scores += search.scoring.scores(runner, batch)
-                search.tell("")
-        except RuntimeError as error:
-            self.losses.append(f"{name} fails on a sample: {error}")
-            return None
-        self.looks.append(found := budget.estimate(scores))
-        if not found.low >= budget.least:
-            self.losses.append(f"{name} scores {found.mean:.4f}, and perhaps only {found.low:.4f}")
-            return None
-        return Report(
-            "verified",
-            [candidate.file],
-            trial.size_ratio,
-            speedup,
-            found.mean,
-            method=trial.method,
-            speedup_at_batch_1=single,
-        )
-
-
-def _refusal(search: Search, verdict: _Verdict, goal: str | None) -> Finding:
-    budget = search.scoring.budget
+def _refusal(search: Search, verdict: Verdict, goal: str | None) -> Finding:
+    budget, losses = search.shop.bench.budget, "; ".join(verdict.losses)
     if verdict.looks:
-        is_near = any(look.mean >= budget.least for look in verdict.looks)
-        cause = "Too few samples to support the budget" if is_near else "The budget is missed"
-        id = "quantize-too-few" if is_near else "quantize-budget"
-        return _finding(id, f"{cause} on unseen data: {'; '.join(verdict.losses)}")
+        if any(budget.is_met(look.scores, 1e6) for look in verdict.looks):
+            return _finding("quantize-too-few", f"Too few samples to support the budget: {losses}")
+        return _finding("quantize-budget", f"The budget is missed on unseen data: {losses}")
     if verdict.losses:
-        return _finding("quantize-no-gain", f"No candidate holds up: {'; '.join(verdict.losses)}")
+        return _finding("quantize-no-gain", f"No candidate holds up: {losses}")
     if search.ran_out_of_time:
         return _finding("quantize-time", "The time limit ended the search before anything passed")
     gain = {"speed": "faster", "size": "smaller", None: "faster or smaller"}[goal]
-    if missed := [trial.score or 0 for trial in search.trials if trial.outcome == MISSES]:
-        cause = f"Nothing that is {gain} can be shown to meet the budget; the best score was"
-        return _finding("quantize-budget", f"{cause} {max(missed):.4f}")
+    if any(trial.outcome in (MISSES, DOUBTFUL) for trial in search.trials):
+        return _finding(
+            "quantize-budget", f"Nothing that is {gain} can be shown to meet the budget"
+        )
     return _finding("quantize-no-gain", f"No candidate is {gain} than the float file here")
 
 
-def _choose(
-    search: Search, verdict: _Verdict, methods: list[Method], goal: str | None
-) -> tuple[Candidate | None, Report]:
-    for aim in [goal] if goal else ["speed", "size"]:
-        waiting = search.run(methods, aim) if len(verdict.looks) < _LOOKS else []
-        while waiting and (looks := len(verdict.looks)) < _LOOKS:
-            if report := verdict.measure(candidate := waiting.pop(0), aim):
-                notes = ["No faster file met the budget, so this is the smallest that did."]
-                return candidate, replace(report, notes=notes * (not goal and aim == "size"))
-            if looks < len(verdict.looks) < _LOOKS:  # the search was lucky with its samples
-                waiting[:0] = search.more_careful(candidate, aim)
-    return None, Report("refused", findings=[_refusal(search, verdict, goal)])
+def _choose(search: Search, verdict: Verdict, goal: str | None) -> tuple[Candidate, str] | None:
+    """The candidate that passed, and the goal that it serves."""
+    aims = [goal] if goal else ["speed", "size"]
+    for aim in aims:
+        while len(verdict.looks) < LOOKS and len(verdict.losses) < 2 * LOOKS:
+            candidate = search.next(aim, verdict.most_distance, not verdict.looks, aim == aims[-1])
+            if not candidate:
+                break
+            if verdict.passes(candidate, aim):
+                return candidate, aim
+    return None
+
+
+def _passed_over(search: Search, chosen: Candidate, goal: str) -> list[str]:
+    """A clearly better file that seems to meet the budget, where the samples cannot show that."""
+    least, counts = 1.1 * max(search.merit(chosen, goal), 1), [1000 * 2**n for n in range(6)]
+    for one in sorted(search.built.values(), key=lambda one: -search.merit(one, goal)):
+        rows = next((n for n in counts if one.outlook and one.outlook.chance(n) >= SAFE), 0)
+        if search.merit(one, goal) > least and rows > search.rows:
+            gain = f"{one.trial.size_ratio:.2f}x the size and {one.trial.speedup:.2f}x the speed"
+            return [
+                f"With about {rows:,} samples, {one.trial.name} would probably pass, at {gain}."
+            ]
+    return []
+
+
+def _report(search: Search, goal: str | None, locate: Locate | None) -> Report:
+    verdict, bench = Verdict(search), search.shop.bench
+    chosen = _choose(search, verdict, goal)
+    report = Report("refused", trials=search.trials)
+    for look in verdict.looks[-1:]:
+        found, result = bench.budget.estimate(look.scores), bench.budget.result(look.scores)
+        report = replace(
+            report, score=found.mean, interval=(found.low, found.high), samples=look.rows
+        )
+        report = replace(report, result=result.words, before=result.before, after=result.after)
+    explaining, late = Explaining(search, locate), ["The time limit ended the search early."]
+    kept = explaining.kept(chosen[0]) if chosen else []
+    findings = [
+        _finding("quantize-outlier", *culprit)
+        for culprit in filter(None, [explaining.culprit()])
+        if culprit[1].module not in {layer.module for layer in kept}
+    ]
+    if not chosen:  # with no loser, the finding itself names the time limit
+        notes = late * (search.ran_out_of_time and bool(verdict.losses))
+        return replace(report, findings=[_refusal(search, verdict, goal), *findings], notes=notes)
+    candidate, aim = chosen
+    notes = ["No faster file was shown to meet the budget, so this is the smallest that was."]
+    notes = notes * (not goal and aim == "size") + late * search.ran_out_of_time
+    notes += _passed_over(search, candidate, goal or "speed") + runtime_notes(candidate)
+    if not search.shop.repairs.portable and any(form.is_integer for form in candidate.plan):
+        notes.append("The file is made for this CPU, and may be wrong on an x86 without VNNI.")
+    return replace(
+        report,
+        verdict="verified",
+        files=bench.parts.with_companions([file for own in candidate.files for file in own]),
+        method=candidate.trial.method,
+        size_ratio=candidate.trial.size_ratio,
+        speedup=verdict.speedup,
+        speedup_at_batch_1=verdict.speedup_at_batch_1,
+        kept_float=kept,
+        smoothed=explaining.smoothed(candidate),
+        findings=findings,
+        notes=notes,
+    )
 
 
 def quantize(
@@ -201,6 +142,8 @@ def quantize(
     goal: Literal["speed", "size"] | None = None,
     budget: Budget | None = None,
     are_classes: bool | None = None,
+    are_shuffled: bool = False,
+    portable: bool = True,
     time_limit: float = 1800,
     threads: int | None = None,
     locate: Locate | None = None,
@@ -208,87 +151,43 @@ def quantize(
 ) -> Report:
     """Write a quantised copy of the float file `source` to `path`, if one meets the budget.
 
+    For an encoder-decoder, `source` is the folder of its export, and `path` a new or empty one.
+
     `examples` yields batches, as a DataLoader does: mappings by input name, or tensors in the
-    inputs' order. It is read once. `budget` is an `Agreement`, a `Cosine` or a `Metric`, and is
-    chosen from the outputs if left out; `are_classes` then says whether the largest of an output's
-    values is its answer, if you know. With no `goal`, the fastest file wins, or else the smallest.
-    After `time_limit` seconds the search stops, and its best so far is judged. `locate` turns a
-    module's name into its place in the source, as `source_lines` does.
+    inputs' order, with any labels last. It is read once, and only as far as needed if the examples
+    `are_shuffled`. `budget` is an `Accuracy`, a `Perplexity`, an `Agreement`, a `Cosine` or a
+    `Metric`, and is chosen from the outputs if left out; `are_classes` then says whether the largest
+    of an output's values is its answer, if you know.
+
+    With no `goal`, the fastest file wins, or else the smallest. Unless it must be `portable`, it may
+    use a range that saturates on other CPUs than this one. After `time_limit` seconds the search
+    stops, and its best so far is judged. Speed is measured on `threads` threads, by default the
+    available cores. `locate` turns a module's name into its place in the source, as `source_lines`
+    does, and `progress` is given a message at each stage.
 
     A refusal is a report and leaves an older file alone. Bad data raises ValueError, and a full
-    disk OSError.
-
-    Speed is measured on `threads` threads, by default the available cores. `progress` is given a
-    message at each stage.
+    disk or an occupied folder OSError.
     """
-    summary, path = summarize(source).require_usable(), Path(path)
+    parts, path = Parts.of(source), Path(path)
     if goal not in ("speed", "size", None):
         raise ValueError(f'the goal is "speed" or "size", not {goal!r}')
     if not time_limit > 0:
         raise ValueError(f"the time limit must be more than 0 seconds, not {time_limit}")
-    if path.exists() and path.samefile(source):
-        raise ValueError(f"{path} is the float file itself; name another output")
-    if any(value.name == "use_cache_branch" for value in summary.inputs):
-        raise ValueError("the decoder of an encoder-decoder cannot be quantised; its encoder can")
-    tell, threads = progress or (lambda message: None), threads or available_cpus()
+    names, threads = parts.names_in(path), threads or available_cpus()
     deadline, (cpu, found) = time.monotonic() + time_limit, instructions()
-    with staging_folder(path) as folder:
-        tell("reading the examples")
-        search_part, verdict_part = split(examples, summary, folder)
-        float_bytes = sum(file.stat().st_size for file in (summary.path, *summary.weight_files))
-        if float_bytes > LARGEST_BYTES:
-            raise ValueError(f"the file has {float_bytes / 1e9:.1f} GB, and the limit is 1.9 GB")
-        try:
-            layers = prepare(summary.path, folder / "float.onnx")
-        except Exception as error:  # the runtime's exceptions share no base class
-            blame_the_disk(error, folder, float_bytes)
-            raise ValueError(f"ONNX Runtime cannot load {source}: {error}") from error
-        if not layers:
-            raise ValueError(
-                "the main graph has no float32 Conv, MatMul, Gemm or embedding weights"
-            )
-        calls = Calls(summary)
-        reference = Runner(summary.path, calls, threads)
-        survey = partial(answers, reference, calls, search_part)
-        outputs, _ = next(survey())
-        budget = (budget or default_budget(survey(), are_classes)).fitted(survey())
-        tell(f"the budget is {budget}")
-        scoring = Scoring(reference, calls, budget)
-        machine = f"{cpu} ({', '.join(found)}), {threads} thread{'s' * (threads > 1)}"
-        about: Callable[..., Report] = partial(replace, budget=str(budget), machine=machine)
-        if cause := _too_few(budget, scoring, reference, verdict_part):
-            return about(Report("refused", findings=[_finding("quantize-too-few", cause)]))
-        data = scoring, search_part, rows_in(verdict_part), float_bytes
-        search = Search(
-            folder / "float.onnx", layers, reference, calls, *data, threads, deadline, tell
+    beside = path.resolve().with_name(f"{path.resolve().name}.onnx") if names[1:] else path
+    with staging_folder(beside) as folder:
+        bench = Bench(parts, examples, folder, budget, are_classes, are_shuffled, progress or len)
+        if cause := bench.too_few(needed := bench.fewest_rows()):
+            report = Report("refused", findings=[_finding("quantize-too-few", cause)])
+        else:
+            shop = Workshop(bench, folder, names, threads, portable or saturates(found), deadline)
+            planned = max(_PLANNED_ROWS, 4 * needed, shop.affordable(_PLANNED_WORK))
+            report = _report(Search(shop, rows_in(bench.samples.unseen(planned))), goal, locate)
+        return replace(
+            report,
+            files=report.files and hand_over(report.files, path),
+            budget=str(bench.budget),
+            machine=f"{cpu} ({', '.join(found)}), {threads} thread{'s' * (threads > 1)}",
+            notes=report.notes + bench.notes(),
         )
-        verdict = _Verdict(search, summary, verdict_part)
-        methods = methods_for(layers, calls.is_decoder, saturates(found))
-        candidate, report = _choose(search, verdict, methods, goal)
-        report = about(report, trials=search.trials)
-        if verdict.looks:
-            last = verdict.looks[-1]
-            report = replace(report, score=last.mean, interval=(last.low, last.high))
-            report = replace(report, samples=rows_in(verdict_part))
-        places = OnnxFile(folder / "float.onnx").places()
-        if not (candidate and candidate.kept) and (culprit := search.culprit(methods)):
-            cause = f"One layer ruins {culprit[0].name}: {culprit[1].why}"
-            outlier = _finding("quantize-outlier", cause, _place(culprit[1], places, locate))
-            report = replace(report, findings=[*report.findings, outlier])
-        notes = ["The time limit ended the search early."] * search.ran_out_of_time
-        if candidate is None:  # with no loser, the finding itself names the time limit
-            return replace(report, notes=notes * bool(verdict.losses))
-        if unjudged := [name for name in outputs if name not in budget.judged(outputs)]:
-            notes.append(f"The budget does not cover {', '.join(unjudged)}.")
-        if any("vnni" in name for name in found) and candidate.method.rounds_inputs:
-            notes.append(
-                "An x86 CPU without VNNI may saturate: quantise on the CPU that will serve."
-            )
-        if candidate.method.overflows_at < math.inf:
-            notes.append("A CPU computes most of float16 in float32, so a GPU will round more.")
-        kept = [
-            _kept_layer(d, candidate.total_damage, _place(d, places, locate))
-            for d in candidate.kept
-        ]
-        files = publish(report.files, path)
-        return replace(report, files=files, kept_float=kept, notes=report.notes + notes)

@@ -3,6 +3,7 @@
 import io
 import itertools
 import random
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,10 @@ from ..compare_models import Tensors, axes_of, map_tensors, split_example, types
 from ..onnx_inspect import Summary, Value
 from .repeats import Repeats
 
-BATCH, MOST_KEPT, MOST_READ = 8, 1800, 20_000
-"""At most MOST_KEPT samples are used, drawn at random from the first MOST_READ."""
+BATCH, MOST_READ, MOST_BYTES = 8, 100_000, 4_000_000_000
+"""Reading ends after MOST_READ samples, or three times MOST_BYTES. Of those, a random MOST_BYTES
+are kept, or as many as fit in a third of the free disk."""
+MOST_SEARCHED, _FIRST_READ = 512, 2048
 _FILLED_IN = ("past_key_values.", "position_ids")
 
 
@@ -29,6 +32,13 @@ class Batch:
     @property
     def rows(self) -> int:
         return sum(self.is_new)
+
+    def counted(self, scores: Sequence[tuple[float, ...]]) -> list[int]:
+        """The places of the `scores` that count: those of new samples, and with a weight."""
+        is_split = len(scores) == len(self.is_new)
+        return [
+            n for n, score in enumerate(scores) if score[1] and (not is_split or self.is_new[n])
+        ]
 
     def load(self) -> Tensors:
         tensors: Tensors = torch.load(self.file)
@@ -116,23 +126,65 @@ def _new_batches(examples: Iterable[Any], summary: Summary) -> Iterator[tuple[Te
         raise ValueError(f"{why}; give real, varied data")
 
 
-def split(
-    examples: Iterable[Any], summary: Summary, folder: Path
-) -> tuple[list[Batch], list[Batch]]:
-    """A third for the search, and two thirds for the verdict. One batch is in memory at a time."""
-    kept: list[Batch] = []
-    draw, names, total = random.Random(0), itertools.count(), 0
-    for count, (tensors, is_new) in enumerate(_new_batches(examples, summary), 1):
-        batch = Batch(folder / f"{next(names)}.pt", is_new)
-        if total < MOST_KEPT:
-            kept.append(batch)
-            total += batch.rows
-        elif (place := draw.randrange(count)) < len(kept):
-            kept[place].file.unlink()
-            kept[place] = batch
-        else:
-            continue
-        park(tensors, batch.file)
-    search, verdict = kept[::3], [batch for number, batch in enumerate(kept) if number % 3]
-    draw.shuffle(search)  # data may be sorted by class, and calibration reads only the first ones
-    return search, verdict
+def first_rows(batches: Iterable[Batch], rows: float) -> list[Batch]:
+    """The first `batches`, until they have so many `rows`."""
+    chosen, total = [], 0
+    for batch in batches:
+        chosen.append(batch)
+        if (total := total + batch.rows) >= rows:
+            break
+    return chosen
+
+
+class Samples:
+    """`search` is a `share` of them, and the rest are unseen. One batch is in memory at a time.
+
+    Data may be sorted by class, so all is read at once and put in an order in which every first
+    part is spread evenly. If the examples `are_shuffled`, they are read only as they are needed.
+    """
+
+    def __init__(
+        self,
+        examples: Iterable[Any],
+        summary: Summary,
+        folder: Path,
+        share: float,
+        are_shuffled: bool = False,
+    ) -> None:
+        self._room = min(MOST_BYTES, shutil.disk_usage(folder).free // 3)
+        self._stream = _new_batches(examples, summary)
+        self._files = (folder / f"{number}.pt" for number in itertools.count())
+        self._batches, self._rows, self._bytes = list[Batch](), 0, 0
+        self._read(_FIRST_READ if are_shuffled else MOST_READ)
+        if not are_shuffled:
+            self._draw_from_the_rest()
+            # Each place is taken by its binary digits in reverse: 0, 1/2, 1/4, 3/4, ...
+            order = sorted(range(len(self._batches)), key=lambda place: f"{place:032b}"[::-1])
+            self._batches = [self._batches[place] for place in order]
+        self.search = first_rows(self._batches, min(self._rows * share, MOST_SEARCHED))
+
+    def _park(self, tensors: Tensors, is_new: list[bool]) -> Batch:
+        park(tensors, file := next(self._files))
+        return Batch(file, is_new)
+
+    def _read(self, rows: float) -> None:
+        while self._rows < rows and self._bytes < self._room and (new := next(self._stream, None)):
+            self._batches.append(batch := self._park(*new))
+            self._rows, self._bytes = (
+                self._rows + batch.rows,
+                self._bytes + batch.file.stat().st_size,
+            )
+
+    def _draw_from_the_rest(self) -> None:
+        draw, kept = random.Random(0), len(self._batches)
+        most = 3 * kept * MOST_BYTES // (self._bytes or 1)
+        for count, new in zip(range(kept + 1, most), self._stream, strict=False):
+            if (place := draw.randrange(count)) < kept:
+                self._batches[place].file.unlink()
+                self._batches[place] = self._park(*new)
+        self._stream = iter(())
+
+    def unseen(self, rows: float) -> list[Batch]:
+        """So many `rows` that the search does not have, or all that there are."""
+        self._read(rows + rows_in(self.search))
+        return first_rows(self._batches[len(self.search) :], rows)

@@ -1,238 +1,233 @@
-"""Look for the fastest or smallest candidate that meets the budget on the search's own data."""
+"""Find candidates that the verdict is likely to pass, and choose which one to show it."""
 
 import contextlib
-import itertools
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
-import onnx
-
-from ..compare_models import Tensors
-from ..ort_threads import time_in_turn
-from .damage import Damage, Ranking
-from .disk import blame_the_disk
-from .intervals import Scores
-from .methods import Layer, Method, with_neighbours
+from .damage import damage_of
+from .forms import DYNAMIC, STATIC, WEIGHTS_INT4, WEIGHTS_INT8, Form, Method, Plan
+from .ladder import first_plan, rungs
+from .layers import Kind
 from .report import Trial
-from .running import Calls, Runner, Scoring
-from .samples import Batch
+from .running import Runner
+from .workshop import Outlook, OutOfTime, Workshop
 
 FASTER, SMALLER = 1.05, 0.9
 """A speed-up and a size ratio that count as a gain."""
-PASSES, MISSES = "within the budget", "misses the budget"
-_CALIBRATION_ROWS, _RANKING_VALUES, _GLANCE = 64, 300_000, 24
-
-
-class _OutOfTime(Exception):
-    pass
+PASSES, DOUBTFUL, MISSES = (
+    "within the budget",
+    "too near the budget to be sure",
+    "misses the budget",
+)
+SAFE, _WORTH_A_LOOK = 0.9, 0.2
+"""Chances of passing the verdict."""
+_CLEARLY, _MATTERS = 1.04, 0.05
 
 
 @dataclass(frozen=True)
 class Candidate:
-    file: Path
-    trial: Trial
     method: Method
-    kept: Sequence[Damage]
-    total_damage: float = 0
+    plan: Plan
+    files: list[list[Path]]
+    """Those of each part, with the graph first."""
+    trial: Trial
+    work: float = 0
+    """Its speed-up in CPU time."""
+    cost: float = 0
+    """As its rung of the ladder has it."""
+    outlook: Outlook | None = None
+
+    @property
+    def graphs(self) -> list[Path]:
+        return [own[0] for own in self.files]
 
 
-def _merit(trial: Trial, goal: str) -> float:
-    """Above 1, it is a gain."""
-    if trial.speedup is None or trial.size_ratio is None:
-        return 0
-    return trial.speedup / FASTER if goal == "speed" else SMALLER / trial.size_ratio
+def kept_units(first: Plan, plan: Plan) -> list[int]:
+    """Those that left their method's arithmetic for float, or its weights for wider ones."""
+    return [n for n, form in enumerate(plan) if form > first[n] and not form.is_integer]
 
 
-@dataclass
+def _name(method: Method, plan: Plan) -> str:
+    if min(plan) >= Form.STORED_INT8:
+        return WEIGHTS_INT8.name if min(plan) is Form.STORED_INT8 else "weight-only float16"
+    return method.name
+
+
 class Search:
-    source: Path
-    """The prepared float file."""
-    layers: Sequence[Layer]
-    reference: Runner
-    calls: Calls
-    scoring: Scoring
-    batches: Sequence[Batch]
-    verdict_rows: int
-    float_bytes: int
-    threads: int
-    deadline: float
-    tell: Callable[[str], object]
+    """The verdict can be given at most `rows` samples."""
 
-    def __post_init__(self) -> None:
-        self.trials: list[Trial] = []
-        self.passed: list[Candidate] = []
+    def __init__(self, shop: Workshop, rows: int) -> None:
+        self.shop, self.rows = shop, rows
         self.ran_out_of_time = False
-        self._built: dict[tuple[str, int], Candidate] = {}
-        self._rankings: dict[str, list[Damage]] = {}
-        self._files = (self.source.with_name(f"{number}.onnx") for number in itertools.count())
+        self.built: dict[Plan, Candidate] = {}
+        self.damage: dict[str, dict[int, float]] = {}
+        """By a method's name: each unit's share of the error of its first plan."""
 
-    def _tick(self) -> None:
-        self.tell("")
-        if time.monotonic() > self.deadline:
-            raise _OutOfTime
+    @property
+    def trials(self) -> list[Trial]:
+        return [candidate.trial for candidate in self.built.values()]
 
-    @cached_property
-    def typical(self) -> Tensors:
-        """A batch of the data's median size."""
-        by_size = sorted(self.batches, key=lambda batch: batch.file.stat().st_size)
-        return self.calls.prepared(by_size[len(by_size) // 2].load())
+    def chance(self, candidate: Candidate) -> float:
+        return candidate.outlook.chance(self.rows) if candidate.outlook else 0
 
-    def _calibration(self) -> Iterator[dict[str, Any]]:
-        totals = itertools.accumulate((batch.rows for batch in self.batches), initial=0)
-        for batch, before in zip(self.batches, totals, strict=False):
-            if before < _CALIBRATION_ROWS:
-                yield self.reference.feed(batch.load())
+    def first_plan(self, method: Method) -> Plan:
+        return first_plan(self.shop.repairs, method)
 
-    @cached_property
-    def _ranking(self) -> Ranking:
-        batch = self.typical
-        values = sum(tensor.numel() for tensor in batch.values())
-        if self.calls.has_free_batch and (values > _RANKING_VALUES or self.calls.is_decoder):
-            batch = {name: tensor[:2] for name, tensor in batch.items()}
-        return Ranking(self.source, self.layers, self.reference.feed(batch), self.threads)
+    def _built(self, method: Method, plan: Plan, cost: float = 0) -> Candidate:
+        """Written and timed."""
+        if plan not in self.built:
+            shop, units = self.shop, self.shop.repairs.units
+            kept = sum(len(units[number]) for number in kept_units(self.first_plan(method), plan))
+            trial = Trial(_name(method, plan), kept, None, None, None, "")
+            shop.bench.tell(f"building {trial.name}")
+            candidate = Candidate(method, plan, [], trial, cost=cost)
+            try:
+                candidate = replace(candidate, files=shop.write(plan))
+                speed = shop.speed(candidate.graphs, None)
+                size = sum(file.stat().st_size for own in candidate.files for file in own)
+                size_ratio = size / shop.bench.parts.bytes
+                trial = replace(
+                    trial, size_ratio=size_ratio, speedup=speed.clock, outcome="no gain"
+                )
+                candidate = replace(candidate, trial=trial, work=speed.work)
+            except OutOfTime:
+                raise
+            except Exception as error:  # converters and runtimes raise all kinds
+                candidate = self._failed(candidate, error)
+            self.built[plan] = candidate
+        return self.built[plan]
 
-    def speedup(self, candidate: Runner, batch: Tensors, rounds: int) -> tuple[float, float, float]:
-        calls = {"float": partial(self.reference, batch), "new": partial(candidate, batch)}
-        timings = time_in_turn(calls, rounds=rounds)
-        return timings["new"].speedup_over(timings["float"])
+    def _failed(self, candidate: Candidate, error: Exception) -> Candidate:
+        self.shop.blame_the_disk(error)
+        outcome = f"fails with {' '.join(str(error).split())[:160]}"
+        trial = replace(candidate.trial, size_ratio=None, speedup=None, outcome=outcome)
+        return replace(candidate, trial=trial, work=0)
 
-    def _score(self, runner: Runner) -> tuple[float, bool]:
-        """The score, and whether the verdict's data can be expected to support the budget."""
-        budget, scores, rows = self.scoring.budget, Scores(), 0
-        for batch in self.batches:
-            scores += self.scoring.scores(runner, batch)
-            rows += batch.rows
-            self._tick()
-            if rows >= _GLANCE and scores and budget.estimate(scores).high < budget.least:
-                return budget.estimate(scores).mean, False
-        if not scores:
-            raise ValueError("no sample can be scored, as all are padding or repeats")
-        expected = budget.estimate(scores, self.verdict_rows / rows)
-        return expected.mean, expected.low >= budget.least
-
-    def _try(self, method: Method, count: int, worth: Callable[[Trial], bool]) -> Candidate:
-        """Build and time it, and score it if it is `worth` that. Nothing is measured twice."""
-        if (known := self._built.get((method.name, count))) and (
-            known.trial.score is not None or not worth(known.trial)
-        ):
-            return known
-        self._tick()
-        ranked = self._rankings.get(method.name, [])
-        keep, file = {damage.layer.name for damage in ranked[:count]}, next(self._files)
-        if keep and method.spreads:
-            keep = with_neighbours(onnx.load(self.source).graph, keep, self.layers)
-        trial = Trial(method.name, count, None, None, None, "")
-        try:
-            method(self.source, file, keep, self._calibration)
-            runner = Runner(file, self.calls, self.threads)
-            speedup = self.speedup(runner, self.typical, rounds=5)[1]
-            trial = replace(
-                trial, size_ratio=file.stat().st_size / self.float_bytes, speedup=speedup
-            )
-        except Exception as error:  # quantisers and runtimes raise all kinds
-            blame_the_disk(error, self.source.parent, self.float_bytes)
-            trial = replace(trial, outcome=f"fails with {' '.join(str(error).split())[:160]}")
-        else:
-            trial = replace(trial, outcome="no gain")
-            if worth(trial):
-                try:
-                    score, passes = self._score(runner)
-                    if passes and method.overflows_at < math.inf:
-                        passes = not any(one.overflows for one in self._ranked(method)[count:])
-                    trial = replace(trial, score=score, outcome=PASSES if passes else MISSES)
-                except RuntimeError as error:
-                    trial = replace(trial, speedup=None, outcome=f"fails: {str(error)[:160]}")
-        candidate = Candidate(file, trial, method, ranked[:count], sum(one.error for one in ranked))
-        if known:
-            self.trials.remove(known.trial)
-        self._built[method.name, count] = candidate
-        self.trials.append(trial)
-        self.tell(str(trial))
-        if trial.outcome == PASSES:
-            self.passed.append(candidate)
-        else:
-            file.unlink(missing_ok=True)
+    def _scored(self, candidate: Candidate) -> Candidate:
+        if not candidate.outlook and candidate.work:
+            try:
+                outlook = self.shop.outlook(Runner.open(candidate.graphs, self.shop.bench.calls))
+            except RuntimeError as error:
+                candidate = self._failed(candidate, error)
+            else:
+                outcome = PASSES if outlook.chance(self.rows) >= SAFE else DOUBTFUL
+                if any(one.loss > one.allowed for one in outlook.forecasts):
+                    outcome = MISSES
+                    shutil.rmtree(candidate.graphs[0].parent)
+                trial = replace(candidate.trial, score=outlook.score, outcome=outcome)
+                candidate = replace(candidate, trial=trial, outlook=outlook)
+            self.built[candidate.plan] = candidate
+            self.shop.bench.tell(str(candidate.trial))
         return candidate
 
-    def _ranked(self, method: Method) -> list[Damage]:
-        if method.name not in self._rankings:
-            self.tell(f"ranking the layers by the damage of {method.name}")
-            try:
-                self._rankings[method.name] = self._ranking(method, self._tick)
-            except _OutOfTime:
-                raise
-            except Exception as error:
-                blame_the_disk(error, self.source.parent, self.float_bytes)
-                self.tell(f"the layers cannot be ranked: {' '.join(str(error).split())[:160]}")
-                self._rankings[method.name] = []
-        return self._rankings[method.name]
+    def merit(self, candidate: Candidate, goal: str) -> float:
+        """Above 1, it is a gain.
 
-    def culprit(self, methods: Sequence[Method]) -> tuple[Method, Damage] | None:
-        """The one layer that ruins a method, if a method missed the budget and there is one."""
-        missed = {trial.method for trial in self.trials if trial.outcome == MISSES}
-        for method in [method for method in methods if method.name in missed][:1]:
-            with contextlib.suppress(_OutOfTime):
-                ranked = self._ranked(method)
-                total = sum(damage.error for damage in ranked)
-                if ranked and ranked[0].why and ranked[0].error > total / 3:
-                    return method, ranked[0]
-        return None
+        Within a method, speed follows the ladder's arithmetic, whatever a noisy clock says.
+        """
+        if not candidate.work or candidate.trial.size_ratio is None:
+            return 0
+        if goal == "size":
+            return SMALLER / candidate.trial.size_ratio
+        if candidate.work < FASTER or not any(form < Form.STORED_INT8 for form in candidate.plan):
+            return min(candidate.work / FASTER, 1)
+        first = self.built[self.first_plan(candidate.method)].work / FASTER
+        return 1 + max(first - 1, 1e-3) / (1 + 2 * candidate.cost)
 
-    def _keep_fewest(self, method: Method, worth: Callable[[Trial], bool]) -> None:
-        """Keep 1, 2, 4, ... of the worst layers in float, then halve the last gap."""
-        most = len(self._ranked(method)) - 1
-        too_few, count = 0, min(1, most)
-        while count > too_few and self._try(method, count, worth).trial.outcome == MISSES:
-            too_few, count = count, min(2 * count, most)
-        enough = count
-        while enough - too_few > max(1, too_few // 4):
-            middle = (too_few + enough) // 2
-            tried = self._try(method, middle, lambda t: worth(t) or self._has_passed(method, t))
-            if tried.trial.outcome == MISSES:
-                too_few = middle
+    def _damage(self, method: Method) -> dict[int, float]:
+        if method.name not in self.damage:
+            self.shop.bench.tell(f"ranking the layers by the damage of {method.name}")
+            plan, smoothing = self.first_plan(method), self.shop.repairs.smoothing
+            own = {n: smoothing(n, form).error for n, form in enumerate(plan) if form < Form.FLOAT}
+
+            def distance(some: Plan) -> float:
+                with contextlib.suppress(RuntimeError):
+                    return self.shop.distance(some)
+                return math.inf
+
+            self.damage[method.name] = damage_of(plan, own, distance)
+        return self.damage[method.name]
+
+    def _climb(self, method: Method, goal: str, is_enough: Callable[[Candidate], bool]) -> None:
+        """Find the first rung that `is_enough`, by halving."""
+        first = self._scored(self._built(method, self.first_plan(method)))
+        if not first.outlook or is_enough(first):
+            return
+        ladder = rungs(self.shop.repairs, self.shop.costs, method, self._damage(method), goal)
+        too_bold, careful = 0, len(ladder)
+        while careful - too_bold > 1:
+            rung = ladder[middle := (too_bold + careful) // 2]
+            candidate = self._built(method, rung.plan, rung.cost)
+            if self.merit(candidate, goal) <= 1 or is_enough(self._scored(candidate)):
+                careful = middle
             else:
-                enough = middle
+                too_bold = middle
 
-    def _has_passed(self, method: Method, trial: Trial) -> bool:
-        """With fewer layers in float than one that passed, it is no worse than that one."""
-        is_measured = trial.speedup is not None
-        return is_measured and any(one.trial.method == method.name for one in self.passed)
+    def _methods(self, goal: str) -> list[Method]:
+        """Those that fit the graph, the most promising first."""
+        (dense, dense_weights), (convolving, _) = map(
+            self.shop.costs.share, (Kind.DENSE, Kind.CONVOLUTION)
+        )
+        quick = [DYNAMIC] * (dense > _MATTERS) + [STATIC] * (convolving > _MATTERS)
+        works = {m.name: self._built(m, self.first_plan(m)).work for m in quick}
+        # Integer convolutions round more, so they must be clearly faster to come first.
+        quick.sort(key=lambda m: -works[m.name] * (_CLEARLY if m is DYNAMIC else 1))
+        if goal == "speed":
+            return quick
+        quick = [method for method in quick if works[method.name] >= FASTER][:1]
+        return [*[WEIGHTS_INT4] * (dense_weights > 0.2), *quick, WEIGHTS_INT8]
 
-    def more_careful(self, unlucky: Candidate, goal: str) -> list[Candidate]:
-        """The same method with twice the layers in float, if that passes and is still a gain."""
-        method = unlucky.method
+    def _gains(self, goal: str, most_distance: float) -> list[Candidate]:
+        return [
+            one
+            for one in self.built.values()
+            if one.outlook and one.trial.outcome in (PASSES, DOUBTFUL)
+            if one.outlook.distance < most_distance and self.merit(one, goal) > 1
+        ]
+
+    def _best_safe(self, goal: str, most_distance: float) -> Candidate | None:
+        """Of candidates that are about as good, the one that was found first."""
+        safe = [one for one in self._gains(goal, most_distance) if self.chance(one) >= SAFE]
+        most = max((self.merit(one, goal) for one in safe), default=0)
+        near = [one for one in safe if self.merit(one, goal) * _CLEARLY >= most]
+        own = [one for one in near if one.method is near[0].method]
+        return max(own, key=lambda one: self.merit(one, goal), default=None)
+
+    def next(
+        self, goal: str, most_distance: float, may_gamble: bool, is_last_hope: bool
+    ) -> Candidate | None:
+        """What to show the verdict, among candidates that are closer than `most_distance`.
+
+        If the verdict has a second look to spare, the first `may_gamble` on a bolder candidate.
+        """
+
+        def is_enough(one: Candidate) -> bool:
+            return bool(
+                one.outlook and one.outlook.distance < most_distance and self.chance(one) >= SAFE
+            )
+
         try:
-            count = min(2 * unlucky.trial.kept or 2, len(self._ranked(method)) - 1)
-            if count > unlucky.trial.kept:
-                candidate = self._try(method, count, lambda trial: _merit(trial, goal) > 1)
-                return [candidate] * (candidate in self.passed)
-        except _OutOfTime:
+            for method in self._methods(goal):
+                safe, first = (
+                    self._best_safe(goal, most_distance),
+                    self._built(method, self.first_plan(method)),
+                )
+                if self.merit(first, goal) > (self.merit(safe, goal) * _CLEARLY if safe else 1):
+                    self._climb(method, goal, is_enough)
+        except OutOfTime:
             self.ran_out_of_time = True
-        return []
+        safe, gains = self._best_safe(goal, most_distance), self._gains(goal, most_distance)
+        sure = self.merit(safe, goal) if safe else 1
 
-    def run(self, methods: Sequence[Method], goal: str) -> list[Candidate]:
-        """The candidates that passed and bring a gain, the best first."""
+        def worth(one: Candidate) -> float:
+            return self.chance(one) * (self.merit(one, goal) / sure - 1)
 
-        merit = partial(_merit, goal=goal)
-
-        def worth(trial: Trial) -> bool:
-            return merit(trial) > max([1, *(merit(one.trial) for one in self.passed)])
-
-        try:
-            firsts = {method: self._try(method, 0, worth).trial for method in methods}
-            for method in sorted(methods, key=lambda method: -merit(firsts[method])):
-                if firsts[method].outcome == MISSES and worth(firsts[method]):
-                    self._keep_fewest(method, worth)
-        except _OutOfTime:
-            self.ran_out_of_time = True
-        # Within a method, fewer layers in float is better, whatever a noisy clock says.
-        best = {one.trial.method: 0.0 for one in self.passed}
-        for one in self.passed:
-            best[one.trial.method] = max(best[one.trial.method], merit(one.trial))
-        gains = [one for one in self.passed if best[one.trial.method] > 1]
-        return sorted(gains, key=lambda one: (-best[one.trial.method], one.trial.kept))
+        bold = max(
+            (one for one in gains if self.chance(one) >= _WORTH_A_LOOK), key=worth, default=None
+        )
+        if may_gamble and bold and (not safe or worth(bold) > _CLEARLY - 1):
+            return bold
+        return safe or max(gains * is_last_hope, key=self.chance, default=None)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compare_models import Tensors
-from .budgets import Answer, Budget, by_sample, worst_of_each
+from .budgets import Answer, Budget, Result, by_sample, mean_of, worst_of_each
 from .intervals import Scores
 
 Axis = tuple[str, int, int]
@@ -56,7 +56,7 @@ class Spread(Budget):
         fixed = (axis for axis in sums if len(sizes[axis[:2]]) == 1)
         return replace(self, variances={axis: _variances(*sums[axis]) for axis in fixed})
 
-    def _score(self, name: str, wanted: Tensor, got: Tensor) -> tuple[float, float]:
+    def _score(self, name: str, wanted: Tensor, got: Tensor) -> tuple[float, ...]:
         if not wanted.is_floating_point():
             return float((wanted == got).float().mean().nan_to_num(1)), 1
         squares = (got.double() - wanted).masked_fill(got == wanted, 0) ** 2
@@ -72,3 +72,11 @@ class Spread(Budget):
         return worst_of_each(
             [[self._score(n, *pair) for pair in zip(*pairs[n], strict=True)] for n in pairs]
         )
+
+    def distance(self, wanted: Tensors, got: Tensors, inputs: Tensors) -> float:
+        return 1 - mean_of(self.scores(wanted, got, inputs), 0)
+
+    def result(self, scores: Scores) -> Result:
+        found = self.estimate(scores)
+        kept = f"{found.mean:.2%} of its variance (at least {found.low:.2%})"
+        return Result(f"a sample's worst column keeps {kept}")
