@@ -1,71 +1,100 @@
-"""`quantize` beside ONNX Runtime's defaults and NNCF's accuracy-aware mode, on real models.
+"""`quantize` under its default budget, beside the stock quantisers at their best safe settings.
 
-Every file is scored on fresh samples by code that shares nothing with the search. The text is
-sentences of Python's manual. The images are random crops of scikit-image's photographs, which is
-harder than a validation set, as many crops show nothing that the model knows.
-
-Set MODELS to a comma-separated list of words to choose models, IMAGES to a folder of your own
-photographs, SAMPLES for another number, and NNCF=0 to leave NNCF out. TIME_LIMIT is the seconds
-that our search and NNCF's each get.
+Every file is scored on samples that no search or calibration saw, by code that shares nothing with
+`quantize`. `labelled_data.py` says where they come from. Set MODELS to a comma-separated list of
+words to choose models, and EXPORTS to a folder in which to keep the float files between runs.
 """
 
-import importlib
+import math
 import os
-import random
-import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
-import onnx
-from onnxruntime import quantization
-from PIL import Image
+import scipy.special
+import torch
+from torch import nn
 
+from benchmarks import labelled_data
 from benchmarks.measure import Target, median_seconds
+from benchmarks.stock_quantizers import rivals
 from torchbook.inputs.model_spec import load_pretrained
-from torchbook.recipes.deploy.onnx_export import quietly
+from torchbook.recipes.deploy.onnx_export import export, quietly
 from torchbook.recipes.deploy.ort_threads import Settings, open_session
 from torchbook.recipes.deploy.pretrained_models import export_pretrained
-from torchbook.recipes.deploy.quantize import Agreement, Cosine, quantize
+from torchbook.recipes.deploy.quantize import quantize
+from torchbook.recipes.deploy.quantize.pipeline import instructions
 
 MODELS = {
-    "hf:sentence-transformers/all-MiniLM-L6-v2": Cosine(0.99),
-    "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english": Agreement(0.98),
-    "timm:resnet18.a1_in1k": Agreement(0.98),
-    "hf:google/vit-base-patch16-224": Agreement(0.98),
-    "hf:distilbert/distilgpt2": Agreement(0.98),
+    "resnet18": "timm:resnet18.a1_in1k",
+    "resnet50": "timm:resnet50.a1_in1k",
+    "vit": "hf:google/vit-base-patch16-224",
+    "distilbert": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "minilm": "hf:sentence-transformers/all-MiniLM-L6-v2",
+    "distilgpt2": "hf:distilbert/distilgpt2",
+    "fashion": "",
 }
-TIME_LIMIT = float(os.environ.get("TIME_LIMIT", 600))
-Feed = dict[str, Any]
+_SEARCHED_BATCHES, _GLANCED_BATCHES = 16, 6
+Batch = dict[str, Any]
 
 
-def _sentences(count: int) -> list[str]:
-    prose = " ".join(p for text in topics.values() for p in text.split("\n\n") if p[:1].isalpha())
-    found = {s for s in re.split(r"(?<=\.)\s+", " ".join(prose.split())) if 30 < len(s) < 200}
-    return random.Random(0).sample(sorted(found), min(count, len(found)))
+@dataclass(frozen=True)
+class Task:
+    source: Path
+    given: Sequence[Batch]
+    fresh: Sequence[Batch]
+    measure: str
+    """One of "accuracy", "cosine" and "perplexity"."""
 
 
-def _crops(count: int) -> list[Image.Image]:
-    if folder := os.environ.get("IMAGES"):
-        files = sorted(Path(folder).rglob("*.[jJ][pP]*[gG]"))
-        return [Image.open(file).convert("RGB") for file in random.Random(0).sample(files, count)]
-    data, draw = importlib.import_module("skimage.data"), random.Random(0)
-    names = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "clock", "brick")
-    photos, crops = [Image.fromarray(getattr(data, name)()) for name in names], []
-    for photo in draw.choices(photos, k=count):
-        side = round(min(photo.size) * draw.uniform(0.6, 1))
-        left, top = (draw.randint(0, length - side) for length in photo.size)
-        crops.append(photo.crop((left, top, left + side, top + side)))
-    return crops
+def _fashion(source: Path) -> Task:
+    """A small network in the manner of MobileNet."""
+    torch.manual_seed(0)
+
+    def block(inputs: int, outputs: int, size: int, **more: Any) -> list[nn.Module]:
+        convolution = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False, **more)
+        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    layers = block(1, 32, 3, stride=2)
+    for inputs, outputs, stride in ((32, 64, 1), (64, 128, 2), (128, 256, 1), (256, 256, 1)):
+        layers += block(inputs, inputs, 3, groups=inputs, stride=stride) + block(inputs, outputs, 1)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
+    x, labels = labelled_data.fashion("t10k")
+    if not source.exists():
+        labelled_data.trained(model, *labelled_data.fashion("train"), steps=800)
+        export(model, x[:2], source, dynamic={"input": {0: "batch"}})
+    batches = [{"input": a, "label": b} for a, b in zip(x.split(8), labels.split(8), strict=True)]
+    return Task(source, batches[:625], batches[625:], "accuracy")
 
 
-def _feed(session: Any, batch: dict[str, Any]) -> Feed:
-    feed = {name: tensor.numpy() for name, tensor in batch.items()}
+def _task(name: str, source: Path) -> Task:
+    if not MODELS[name]:
+        return _fashion(source)
+    with quietly():
+        loaded = load_pretrained(MODELS[name])
+    if not source.exists():
+        export_pretrained(loaded, source)
+    takes_texts = loaded.preprocess.takes == "texts"
+    samples: list[Any] = labelled_data.sentences() if takes_texts else labelled_data.photographs()
+    batches = []
+    for start in range(0, min(len(samples), 5000), 8):
+        inputs, labels = zip(*samples[start : start + 8], strict=True)
+        batches.append(dict(loaded.preprocess(inputs)) | {"label": torch.tensor(labels)})
+    if not takes_texts:  # they are too few to part, and the search sees only the first ones
+        return Task(source, batches, batches[_SEARCHED_BATCHES:], "accuracy")
+    measure = {"minilm": "cosine", "distilgpt2": "perplexity"}.get(name, "accuracy")
+    return Task(
+        source, batches[:375], batches[375 : None if measure == "accuracy" else 425], measure
+    )
+
+
+def _feed(session: Any, batch: Batch) -> Batch:
+    feed = {name: tensor.numpy() for name, tensor in batch.items() if name != "label"}
     for one in session.get_inputs():
         if one.name.startswith("past_key_values."):
             feed[one.name] = np.zeros((len(feed["input_ids"]), one.shape[1], 0, one.shape[3]), "f")
@@ -73,144 +102,108 @@ def _feed(session: Any, batch: dict[str, Any]) -> Feed:
     return feed
 
 
-def _answers(outputs: list[Any], feed: Feed, by_cosine: bool) -> list[Any]:
-    """For each sample, its classes or its vectors, without the padding."""
-    first = outputs[0] if by_cosine else outputs[0].argmax(-1)
-    if outputs[0].ndim == 2:
-        return list(first)
-    return [row[kept == 1].ravel() for row, kept in zip(first, feed["attention_mask"], strict=True)]
+def _answers(task: Task, session: Any, batches: Sequence[Batch]) -> Any:
+    """Each sample's logits or embedding, or the loss of each token."""
+    found = []
+    for batch in batches:
+        name = "sentence_embedding" if task.measure == "cosine" else session.get_outputs()[0].name
+        (output,) = session.run([name], feed := _feed(session, batch))
+        if task.measure == "perplexity":
+            real = (feed["attention_mask"][:, 1:] * feed["attention_mask"][:, :-1]) == 1
+            logits, tokens = output[:, :-1][real], feed["input_ids"][:, 1:][real]
+            output = scipy.special.logsumexp(logits, 1) - logits[np.arange(len(tokens)), tokens]
+        found.append(output)
+    return np.concatenate(found)
 
 
-def _scorer(by_cosine: bool, reference: Any, feeds: list[Feed]) -> Callable[..., float]:
-    def answers(session: Any, feed: Feed) -> list[Any]:
-        return _answers(session.run([session.get_outputs()[0].name], feed), feed, by_cosine)
-
-    wanted = {id(feed): answers(reference, feed) for feed in feeds}
-
-    def score(session: Any, some: list[Feed] = feeds) -> float:
-        pairs = [p for f in some for p in zip(wanted[id(f)], answers(session, f), strict=True)]
-        if by_cosine:
-            return float(np.mean([a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs]))
-        return float(np.hstack([a == b for a, b in pairs]).mean())
-
-    return score
-
-
-def _static(source: Path, target: Path, feeds: list[Feed]) -> None:
-    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-        remaining = iter(feeds[:8])
-
-        def get_next(self) -> Feed | None:
-            return next(self.remaining, None)
-
-    quantization.quantize_static(source, target, Reader())
+def _result(task: Task, old: Any, new: Any) -> tuple[str, float]:
+    """In words, and as a share of the default budget."""
+    old = old[: len(new)]
+    if task.measure == "cosine":
+        cosine = float(np.mean((old * new).sum(1) / np.linalg.norm(new, axis=1)))
+        return f"{cosine:.4f}", (1 - cosine) / 0.01
+    if task.measure == "perplexity":
+        before, after = math.exp(old.mean()), math.exp(new.mean())
+        return f"{before:.1f} to {after:.1f}", (after / before - 1) / 0.02
+    labels = np.concatenate([batch["label"] for batch in task.fresh])[: len(new)]
+    before, after = (float((one.argmax(1) == labels).mean()) for one in (old, new))
+    changed = (old.argmax(1) != new.argmax(1)).mean()
+    return f"{before:.1%} to {after:.1%}, {changed:.1%} changed", (before - after) / 0.01
 
 
-def _nncf(source: Path, target: Path, feeds: list[Feed], score: Any, drop: float) -> None:
-    nncf, runtime = map(importlib.import_module, ("nncf", "onnxruntime"))
-    deadline = time.monotonic() + TIME_LIMIT
-
-    def validate(model: Any, some: Any) -> float:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"still searching after {TIME_LIMIT:.0f} s")
-        session = runtime.InferenceSession(
-            model.SerializeToString(), None, ["CPUExecutionProvider"]
-        )
-        return float(score(session, list(some)))
-
-    is_transformer = any(node.op_type == "Softmax" for node in onnx.load(source).graph.node)
-    result = nncf.quantize_with_accuracy_control(
-        onnx.load(source),
-        nncf.Dataset(feeds[:8]),
-        nncf.Dataset(feeds),
-        validate,
-        max_drop=drop,
-        subset_size=8,
-        model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+def _one_model(name: str, task: Task, folder: Path) -> Iterator[Target]:
+    reference = open_session(task.source, Settings(1))
+    old, timed = _answers(task, reference, task.fresh), _feed(reference, task.fresh[0])
+    files, seconds = dict[tuple[str, str], Path](), dict[tuple[str, str], float]()
+    unlabelled = [{k: v for k, v in batch.items() if k != "label"} for batch in task.given]
+    kinds = {"no labels": unlabelled} | (
+        {"labels": task.given} if task.measure == "accuracy" else {}
     )
-    onnx.save(result, target)
-
-
-def _one_model(spec: str, budget: Any, folder: Path) -> Iterator[Target]:
-    name, count = spec.replace(":", "/").rpartition("/")[2], int(os.environ.get("SAMPLES", 720))
-    with quietly():
-        loaded = load_pretrained(spec)
-    kept = (
-        Path(__file__).parents[1]
-        / ".tools"
-        / "exports"
-        / (f"{name}.onnx" if spec[0] == "t" else f"{name}/model.onnx")
-    )
-    source = (
-        kept
-        if os.environ.get("REUSE")
-        else export_pretrained(loaded, folder / "float.onnx").files[0]
-    )
-    samples = (_sentences if loaded.preprocess.takes == "texts" else _crops)(count * 4 // 3)
-    batches = [loaded.preprocess(samples[at : at + 8]) for at in range(0, len(samples), 8)]
-    given, reference = batches[: len(batches) * 3 // 4], open_session(source, Settings(1))
-    feeds, by_cosine = [_feed(reference, batch) for batch in batches], isinstance(budget, Cosine)
-    fresh, searched = feeds[len(given) :], feeds[: len(given) : 3]
-    search = partial(quantize, source, given, budget=budget, time_limit=TIME_LIMIT, threads=1)
-    makers: dict[str, Callable[[Path], Any]] = {
-        "ours": lambda to: print(report := search(to), *report.trials, sep="\n", flush=True),
-        "quantize_dynamic": lambda to: quantization.quantize_dynamic(source, to),
-        "quantize_static": lambda to: _static(source, to, searched),
-    }
-    if os.environ.get("NNCF") != "0":
-        makers["NNCF"] = lambda to: _nncf(
-            source, to, searched, _scorer(by_cosine, reference, searched), 1 - budget.least
-        )
-    score, rows = _scorer(by_cosine, reference, fresh), {}
-    for maker, make in makers.items():
-        file, start = folder / f"{maker}.onnx", time.perf_counter()
+    for setting, given in list(kinds.items())[: 1 if name == "vit" else 2]:
+        start, file = time.perf_counter(), folder / f"{len(files)}.onnx"
+        options: Any = {"are_classes": task.measure == "accuracy" or None, "are_shuffled": True}
+        print(report := quantize(task.source, given, file, threads=1, **options), flush=True)
+        if report.files:
+            files["Torchbook", setting], seconds["Torchbook", setting] = (
+                file,
+                time.perf_counter() - start,
+            )
+    feeds = [_feed(reference, batch) for batch in task.given[:8]]
+    for tool, setting, make in rivals(
+        task.source, feeds, "net" not in name and name != "fashion", folder
+    ):
+        start, file = time.perf_counter(), folder / f"{len(files)}.onnx"
         try:
-            make(file)
-            seconds, session = time.perf_counter() - start, open_session(file, Settings(1))
-            pair = {"old": reference, "new": session}
-            times = median_seconds({k: partial(s.run, None, fresh[0]) for k, s in pair.items()}, 7)
-            size = file.stat().st_size / source.stat().st_size
-            rows[maker] = score(session), size, times["old"] / times["new"], seconds
-            print(
-                f"| {name} | {maker} | {{:.4f}} | {{:.2f}}x | {{:.2f}}x | {{:.0f}} s |".format(
-                    *rows[maker]
-                ),
-                flush=True,
-            )
+            with quietly():
+                make(file)
+            open_session(file, Settings(1)).run(None, timed)
+            files[tool, setting], seconds[tool, setting] = file, time.perf_counter() - start
         except Exception as error:
-            print(
-                f"| {name} | {maker} | no file: {' '.join(str(error).split())[:90]} |", flush=True
-            )
-    yield Target(f"{name}: a file is verified", "ours" in rows, "", at_least=1)
-    if ours := rows.pop("ours", None):
-        is_encoder = not loaded.generates
+            print(f"| {name} | {tool}, {setting} | fails: {' '.join(str(error).split())[:90]} |")
+    sessions = {key: open_session(file, Settings(1)) for key, file in files.items()}
+    calls = {
+        str(k): partial(s.run, None, timed) for k, s in [("float", reference), *sessions.items()]
+    }
+    times = median_seconds(calls, 3 if name == "vit" else 9)
+    speeds = {key: times["float"] / times[str(key)] for key in files}
+
+    def error_of(key: tuple[str, str]) -> float:
+        new = _answers(task, sessions[key], task.fresh[:_GLANCED_BATCHES])
+        return float(np.square(new - old[: len(new)]).mean() / old.var())
+
+    errors, used = {key: error_of(key) for key in files}, {}
+    for tool in dict.fromkeys(tool for tool, _ in files):
+        keys = [key for key in files if key[0] == tool]
+        if tool != "Torchbook":  # the most exact of its fastest settings, and of all
+            quick = [key for key in keys if speeds[key] > 0.95 * max(map(speeds.__getitem__, keys))]
+            keys = list(dict.fromkeys(min(some, key=errors.__getitem__) for some in (quick, keys)))
+        for key in keys:
+            is_ruined = errors[key] > 0.2
+            batches = task.fresh[: _GLANCED_BATCHES if is_ruined else None]
+            words, used[key] = _result(task, old, _answers(task, sessions[key], batches))
+            size = files[key].stat().st_size / task.source.stat().st_size
+            figures = f"{words}{' (a glance)' * is_ruined} | {size:.2f}x | {speeds[key]:.2f}x"
+            print(f"| {name} | {', '.join(key)} | {figures} | {seconds[key]:.0f} s |", flush=True)
+            if tool != "Torchbook" and used[key] <= 1:
+                break
+    has_vnni, is_decoder = any("vnni" in one for one in instructions()[1]), "gpt" in name
+    yield Target(f"{name}: a file is verified", ("Torchbook", "no labels") in files, "", at_least=1)
+    fastest = max((speeds[k] for k in used if k[0] != "Torchbook" and used[k] <= 1), default=0)
+    for key in (key for key in used if key[0] == "Torchbook"):
+        what, size = f"{name}, {key[1]}", files[key].stat().st_size / task.source.stat().st_size
+        yield Target(f"{what}: budget used", 100 * used[key], "%", at_most=100)
+        yield Target(f"{what}: size", size, "x", at_most=0.4 if is_decoder else 0.33)
+        least = (1.5 if is_decoder else 2) if has_vnni and MODELS[name] else None
+        yield Target(f"{what}: speed", speeds[key], "x", at_least=least)
+        yield Target(f"{what}: time", seconds[key], "s", at_most=180 if name == "resnet18" else 600)
         yield Target(
-            f"{name}: score on fresh samples", 100 * ours[0], "%", at_least=100 * budget.least
-        )
-        yield Target(f"{name}: size", ours[1], "x", at_most=0.45 if is_encoder else None)
-        yield Target(f"{name}: speed", ours[2], "x")
-        yield Target(f"{name}: search", ours[3], "s", at_most=300 if "MiniLM" in name else None)
-        rivals = [row[2] / ours[2] for row in rows.values() if row[0] >= budget.least]
-        yield Target(
-            f"{name}: the fastest rival within the budget",
-            max(rivals, default=0),
-            "x ours",
-            at_most=1.05,
+            f"{what}: fastest rival in budget", fastest / speeds[key], "x ours", at_most=1.05
         )
 
 
 def run() -> Iterator[Target]:
-    words, speeds = os.environ.get("MODELS", "").split(","), []
-    print("| Model | Method | Score | Size | Speed | Time |")
-    for spec, budget in MODELS.items():
-        if any(word in spec for word in words):
+    for name in MODELS:
+        if any(word in name for word in os.environ.get("MODELS", "").split(",")):
             with tempfile.TemporaryDirectory() as folder:
-                for target in _one_model(spec, budget, Path(folder)):
-                    speeds += [target.measured] * (
-                        target.what.endswith("speed") and "gpt" not in spec
-                    )
-                    yield target
-    if words == [""]:
-        yield Target(
-            "Encoders at 1.5x the speed", sum(one >= 1.5 for one in speeds), "of 4", at_least=3
-        )
+                task = _task(name, Path(os.environ.get("EXPORTS", folder), f"{name}.onnx"))
+                yield from _one_model(name, task, Path(folder))

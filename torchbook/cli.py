@@ -24,6 +24,25 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _add_budgets(command: argparse.ArgumentParser) -> "argparse._MutuallyExclusiveGroup":
+    budget = command.add_mutually_exclusive_group()
+    for flag, meaning in {
+        "--max-accuracy-drop": "how far accuracy may fall, where 0.01 is one point",
+        "--max-perplexity-rise": "how far a language model's perplexity may rise, as a share",
+        "--min-agreement": "the share of answers that must stay",
+        "--min-cosine": "the least mean cosine to the float outputs",
+    }.items():
+        budget.add_argument(flag, metavar="F", type=float, help=meaning)
+    budget.add_argument(
+        "--metric", metavar="FILE.py:FUNC", help="FUNC(outputs, example) scores each sample"
+    )
+    command.add_argument("--max-drop", metavar="F", type=float, help="how far --metric may fall")
+    command.add_argument(
+        "--max-kl", metavar="F", type=float, help="a language model's largest KL divergence"
+    )
+    return budget
+
+
 def _add_check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check",
@@ -185,12 +204,24 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     compare.add_argument("a", metavar="A", help="the reference: a MODEL or an ONNX file")
     compare.add_argument("b", metavar="B", help="what is held to it: a MODEL or an ONNX file")
     compare.add_argument("--examples", metavar="DATA", help=_DATA)
+    _add_budgets(compare).add_argument(
+        "--budget", action="store_true", help="hold a quantised B to quantize's default budget"
+    )
     compare.add_argument("--json", action="store_true", help="print the whole report as JSON")
 
     quantize = command("quantize", "quantize", "make a smaller or faster file that stays accurate")
     quantize.epilog = "Exit status: 0 verified, 1 refused, 2 bad usage or data."
-    quantize.add_argument("model", metavar="A", help=f"a float ONNX file, or {_MODEL}")
-    quantize.add_argument("-o", dest="output", metavar="OUT.onnx", type=_path, required=True)
+    quantize.add_argument(
+        "model", metavar="A", help=f"a float ONNX file or export folder, or {_MODEL}"
+    )
+    quantize.add_argument(
+        "-o",
+        dest="output",
+        metavar="OUT.onnx",
+        type=_path,
+        required=True,
+        help="the file to write, or a new folder for an encoder-decoder",
+    )
     quantize.add_argument(
         "--examples",
         metavar="DATA",
@@ -200,17 +231,12 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     quantize.add_argument(
         "--goal", choices=["speed", "size"], help="default: the fastest, or else the smallest"
     )
-    budget = quantize.add_mutually_exclusive_group()
-    budget.add_argument(
-        "--min-agreement", metavar="F", type=float, help="the share of answers that must stay"
+    _add_budgets(quantize)
+    quantize.add_argument(
+        "--this-cpu",
+        action="store_true",
+        help="allow a range that saturates on an x86 without VNNI, if this CPU is no such one",
     )
-    budget.add_argument(
-        "--min-cosine", metavar="F", type=float, help="the least mean cosine to the float outputs"
-    )
-    budget.add_argument(
-        "--metric", metavar="FILE.py:FUNC", help="FUNC(outputs, example) scores each sample"
-    )
-    quantize.add_argument("--max-drop", metavar="F", type=float, help="how far --metric may fall")
     quantize.add_argument(
         "--time-limit",
         metavar="SECONDS",

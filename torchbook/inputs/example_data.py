@@ -13,12 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
+from torchbook.inputs.class_names import ClassNames, folder_labels, numbers_for
 from torchbook.inputs.columns import TABLES, Table, lines_of
 from torchbook.inputs.images import images_in, open_image
 from torchbook.inputs.model_spec import InputError, call_function, is_example, raised_in
 
 MOST_EXAMPLES, MOST_SAMPLES = 10_000, 1800
-"""A folder or a text file gives MOST_SAMPLES at most, drawn at random."""
+"""A folder or a text file gives MOST_SAMPLES at most, drawn at random, by default."""
 _BATCH = 8
 Shape = Sequence[int | str]
 
@@ -130,29 +131,47 @@ def _from_table(table: Table, chosen: Sequence[str], shapes: Sequence[Shape]) ->
         yield {0: np.column_stack(columns), **batch} if columns else batch
 
 
-def _drawn(samples: Sequence[Any], path: Path, takes: str) -> Iterator[list[Any]]:
+def _drawn(samples: Sequence[Any], path: Path, takes: str, most: float) -> Iterator[list[Any]]:
     if not samples:
         raise InputError(f"{path} holds no {takes}.")
-    samples = random.Random(0).sample(samples, min(len(samples), MOST_SAMPLES))
+    samples = random.Random(0).sample(samples, int(min(len(samples), most)))
     return (samples[start : start + _BATCH] for start in range(0, len(samples), _BATCH))
 
 
-def _texts_from_table(table: Table, chosen: Sequence[str], preprocess: Any) -> Iterator[Any]:
+def _with_labels(inputs: Any, labels: Sequence[int]) -> Any:
+    import numpy as np
+
+    return inputs | {"label": np.array(labels)} if labels else inputs
+
+
+def _texts_from_table(
+    table: Table, chosen: Sequence[str], preprocess: Any, classes: ClassNames, most: float
+) -> Iterator[Any]:
     if len(chosen := chosen or [table.text_column()]) > 2:
         raise InputError(f"a model reads one text or a pair, and not the columns {chosen}.")
     by_text = {tuple(table.text(one, name) for name in chosen): one for one in table.records}
-    for batch in _drawn(list(filter(all, by_text)), table.path, "texts"):
+    column = next((name for name in table.names if name.lower() == "label"), None)
+    named = {str(record[column]) for _, record in table.records if column in record}
+    numbers = numbers_for(named, classes)
+    for batch in _drawn(list(filter(all, by_text)), table.path, "texts", most):
         inputs = preprocess([texts if texts[1:] else texts[0] for texts in batch])
-        labels = table.labels([by_text[texts] for texts in batch])
-        yield inputs | labels if labels else inputs
+        records = [by_text[texts] for texts in batch]
+        if labels := table.labels(records):
+            yield inputs | labels
+        else:
+            words = (str(record.get(column or "")) for _, record in records if numbers)
+            yield _with_labels(inputs, [numbers.get(word, -1) for word in words])
 
 
-def _preprocessed(path: Path, preprocess: Any) -> Iterator[Any]:
+def _preprocessed(path: Path, preprocess: Any, classes: ClassNames, most: float) -> Iterator[Any]:
     if preprocess.takes == "photos" and path.is_dir():
-        for files in _drawn(list(images_in(path)), path, "photos"):
-            yield preprocess(list(map(open_image, files)))
+        labels = folder_labels(found := list(images_in(path)), path, classes)
+        for files in _drawn(found, path, "photos", most):
+            inputs = preprocess(list(map(open_image, files)))
+            yield _with_labels(inputs, [labels[file] for file in files if labels])
     elif preprocess.takes == "texts" and path.is_file():
-        yield from map(preprocess, _drawn(list(dict.fromkeys(lines_of(path))), path, "texts"))
+        lines = list(dict.fromkeys(lines_of(path)))
+        yield from map(preprocess, _drawn(lines, path, "texts", most))
     else:
         kinds = {"photos": "a folder of images", "texts": "a text file with one sample a line"}
         kind = kinds.get(preprocess.takes, "FILE.npz")
@@ -166,9 +185,27 @@ def split_columns(spec: str) -> tuple[str, list[str]]:
     return spec, []
 
 
-def stream_examples(spec: str, shapes: Sequence[Shape], preprocess: Any = None) -> Iterator[Any]:
+def is_shuffled(spec: str, preprocess: Any) -> bool:
+    """Whether `stream_examples` gives the samples in random order, as it does images and texts."""
+    return (
+        bool(preprocess and preprocess.takes)
+        and ".py:" not in spec
+        and not spec.lower().endswith(".npz")
+    )
+
+
+def stream_examples(
+    spec: str,
+    shapes: Sequence[Shape],
+    preprocess: Any = None,
+    *,
+    classes: ClassNames = (),
+    most: float = MOST_SAMPLES,
+) -> Iterator[Any]:
     """The examples of `spec`. Arrays are cut into batches to fit the first of `shapes` that has a
-    fixed batch size; each shape is that of a first input. Images and text need a `preprocess`."""
+    fixed batch size; each shape is that of a first input. Images and text need a `preprocess`, and
+    `most` of them are drawn at most. The names of the model's `classes` turn folders and words
+    into labels."""
     if ".py:" in spec:
         return _from_function(spec)
     file, chosen = split_columns(spec)
@@ -178,7 +215,7 @@ def stream_examples(spec: str, shapes: Sequence[Shape], preprocess: Any = None) 
     if path.suffix.lower() == ".npz":
         return _from_archive(path, shapes)
     if path.suffix.lower() in TABLES and takes == "texts":
-        return _texts_from_table(Table.read(path, chosen), chosen, preprocess)
+        return _texts_from_table(Table.read(path, chosen), chosen, preprocess, classes, most)
     if path.suffix.lower() in TABLES and not takes:
         return _from_table(Table.read(path, chosen), chosen, shapes)
     if not takes:
@@ -186,7 +223,7 @@ def stream_examples(spec: str, shapes: Sequence[Shape], preprocess: Any = None) 
             f"--examples takes FILE.npz, a table of numbers or FILE.py:FUNC, not {spec!r}. Images "
             "and text need an hf: or timm: model, which knows how to read them."
         )
-    return _preprocessed(path, preprocess)
+    return _preprocessed(path, preprocess, classes, most)
 
 
 def load_examples(spec: str, shapes: Sequence[Shape], preprocess: Any = None) -> list[Any]:

@@ -4,15 +4,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torchbook.errors import UsageError
 from torchbook.inputs.example_data import load_examples
 from torchbook.inputs.model_spec import is_model_spec, is_pretrained, load_pretrained
-from torchbook.worker.records import as_json
+from torchbook.worker.budgets import Original, budget_of
+from torchbook.worker.records import as_json, final_event
 from torchbook.worker.supervisor import Event, Job, Tell
 
 _EMBEDDING = "sentence_embedding"
 
 
-def _event(comparison: Any, notes: list[str]) -> Event:
+def _is_quantised(spec: str) -> bool:
+    from torchbook.recipes.deploy.onnx_inspect import summarize
+
+    weights = () if is_model_spec(spec) else summarize(_file_of(spec)).weights
+    narrow = sum(one.nbytes for one in weights if one.dtype.endswith(("int8", "int4")))
+    return narrow > sum(one.nbytes for one in weights) / 10
+
+
+def _event(comparison: Any, notes: list[str], job: Job) -> Event:
+    if comparison.verdict == "different" and sum(map(_is_quantised, job["sides"])) == 1:
+        notes = [*notes, "A quantised file always differs. To judge how much, add --budget."]
     report = as_json(comparison := replace(comparison, notes=notes + comparison.notes))
     del report["layers"]
     return {"report": report, "text": str(comparison)}
@@ -47,7 +59,19 @@ def _compare_decoding(job: Job, tell: Tell) -> Event | None:
     tell(None, "comparing decoding loops")
     path = file.parent if pretrained.files[1:] else file
     comparison = compare_generation(pretrained.model, example, path, more_examples=more)
-    return _event(comparison, pretrained.notes)
+    return _event(comparison, pretrained.notes, job)
+
+
+def _compare_to_budget(job: Job, tell: Tell) -> Event:
+    from torchbook.recipes.deploy.quantize import hold_to_budget
+
+    options, (spec, candidate) = {"budget": budget_of(job["budget"])}, job["sides"]
+    original = Original.load(spec, job, tell)
+    if refusal := original.export():
+        raise UsageError(f"{spec} cannot be exported to compare with: {refusal[0].cause}")
+    options |= original.options() | {"may_lack_outputs": is_pretrained(spec)}
+    held = hold_to_budget(original.source, candidate, original.examples(), **options)
+    return final_event(replace(held, notes=original.notes + held.notes))
 
 
 def _models(specs: list[str], tell: Tell) -> dict[int, Any]:
@@ -74,6 +98,8 @@ def run(job: Job, tell: Tell) -> Event:
     from torchbook.recipes.deploy.pretrained_models import fitted_to_file
     from torchbook.recipes.deploy.verified_export import kept_state
 
+    if "budget" in job:
+        return _compare_to_budget(job, tell)
     if decoded := _compare_decoding(job, tell):
         return decoded
     sides: list[Any] = []
@@ -103,4 +129,4 @@ def run(job: Job, tell: Tell) -> Event:
     is_own = len(models) == 1 and not any(map(is_pretrained, job["sides"]))
     if comparison.verdict == "same" and is_own and (finding := kept_state(*models[0])):
         comparison = replace(comparison, verdict="different", findings=[finding])
-    return _event(comparison, notes)
+    return _event(comparison, notes, job)

@@ -10,7 +10,7 @@ still misses the budget, the layers that do the most damage for their gain step 
 from .accuracy import Accuracy, Agreement
 from .budgets import Cosine, Metric
 from .holding import Held, hold_to_budget
-from .parts import hand_over
+from .parts import deliver
 from .perplexity import Perplexity
 from .pipeline import quantize
 from .report import KeptLayer, Report, Trial
@@ -26,7 +26,7 @@ __all__ = [
     "Perplexity",
     "Report",
     "Trial",
-    "hand_over",
+    "deliver",
     "hold_to_budget",
     "quantize",
     "source_lines",

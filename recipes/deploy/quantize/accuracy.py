@@ -14,7 +14,7 @@ from .intervals import Estimate, Scores, interval
 
 
 def _by_sample(kept: Tensor, first: Tensor, *others: Tensor) -> Scores:
-    """Each sample's mean of `first` over the `kept` positions, their number, and the other means."""
+    """For each sample: the mean of `first` where it is `kept`, that count, and the other means."""
     counts = kept.sum(1)
     means = [(one.double() * kept).sum(1) / counts.clamp(min=1) for one in (first, *others)]
     return list(map(tuple, torch.stack([means[0], counts, *means[1:]], 1).tolist()))

@@ -12,7 +12,7 @@ from .intervals import Scores
 from .parts import Parts
 from .perplexity import Perplexity
 from .running import Calls, Runner, Scoring
-from .samples import Batch, Samples, first_rows, rows_in
+from .samples import BATCH, Batch, Samples, first_rows, rows_in
 
 _SURVEYED_ROWS = 256
 
@@ -26,9 +26,11 @@ class Bench:
         budget: Budget | None,
         are_classes: bool | None,
         are_shuffled: bool,
-        tell: Callable[[str], object],
+        progress: Callable[[str], object] | None,
+        outputs: Sequence[str] = (),
     ) -> None:
-        self.parts, self.calls, self.tell = parts, Calls(parts), tell
+        self.parts, self.calls = parts, Calls(parts, outputs)
+        self.tell = tell = progress or (lambda message: None)
         tell("reading the examples")
         share = (budget or Budget).search_share
         self.samples = Samples(
@@ -65,13 +67,12 @@ class Bench:
         counts = (round(self.budget.fewest_samples * 1.03**power) for power in range(400))
         return next((n for n in counts if self.budget.is_met(scores, n / batch.rows)), 0)
 
-    def too_few(self, needed: int, searched: bool = True) -> str | None:
+    def too_few(self, needed: int) -> str | None:
         """In words, if there are fewer samples than even a flawless file has `needed`."""
         rows = rows_in(self.samples.unseen(needed or math.inf))
-        rows += 0 if searched else rows_in(self.samples.search)
         if needed and rows >= needed:
             return None
-        in_all = math.ceil(needed / (1 - self.budget.search_share * searched)) + 8 * searched
+        in_all = math.ceil(needed / (1 - self.budget.search_share)) + BATCH
         total = f"about {in_all:,} distinct ones in all" if needed else "far more"
         return f"Too few samples: {rows} are left for the verdict, and {self.budget} takes {total}"
 

@@ -1,6 +1,5 @@
 """Write a plan into a copy of the float graph, with ONNX's standard operators alone."""
 
-import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from ..onnx_export import tidy
 from .convolutions import after_activation, escapes, integer_nodes, rounded_values
+from .editing import Editor
 from .forms import Form, Plan
 from .layers import Kind, Layer, input_of, layers_in, numbers_of, shape_of
 from .preparing import require_opset
@@ -25,45 +25,7 @@ _FLOAT = ir.DataType.FLOAT
 _INT4_OPSET, _INT4_IR_VERSION, _AXES_AS_INPUT_OPSET = 21, 10, 18
 
 
-class _Editor:
-    """Adds nodes and constants. `tidy` puts them in order, and drops what they replace."""
-
-    def __init__(self, model: ir.Model) -> None:
-        self.model, self._numbers = model, itertools.count()
-        self._shared: dict[Hashable, ir.Value] = {}
-
-    def constant(self, numbers: Any, key: Hashable = None) -> ir.Value:
-        """Constants with one `key` are stored once."""
-        if key is None or key not in self._shared:
-            numbers = numbers.contiguous().numpy() if isinstance(numbers, Tensor) else numbers
-            tensor = ir.tensor(np.asarray(numbers), name=f"q.{next(self._numbers)}")
-            self._shared[key] = ir.Value(name=tensor.name, const_value=tensor)
-            self.model.graph.register_initializer(self._shared[key])
-        return self._shared[key]
-
-    def add(
-        self, near: ir.Node, operation: str, *inputs: Any, outputs: int = 1, **more: Any
-    ) -> Any:
-        """The output of a new node in the graph of `near`, or all its `outputs`."""
-        assert near.graph is not None
-        inputs = tuple(x if isinstance(x, ir.Value) else self.constant(x) for x in inputs)
-        made = [ir.Value(name=f"q.{next(self._numbers)}") for _ in range(outputs)]
-        near.graph.insert_before(
-            near, ir.node(operation, inputs, more, outputs=made, name=made[0].name)
-        )
-        return made if made[1:] else made[0]
-
-    def replace(self, old: ir.Value, new: ir.Value, uses: Sequence[tuple[ir.Node, int]]) -> None:
-        """An output keeps its name."""
-        for node, place in uses:
-            node.replace_input_with(place, new)
-        if old.is_graph_output() and old.graph:
-            old.name, new.name, new.type, new.shape = new.name, old.name, old.type, old.shape
-            for place, output in enumerate(old.graph.outputs):
-                old.graph.outputs[place] = new if output is old else output
-
-
-class _Building(_Editor):
+class _Building(Editor):
     def __init__(self, file: Path, part: int, plan: Plan, repairs: Repairs) -> None:
         super().__init__(ir.load(file, "protobuf"))
         self._part, self._repairs = part, repairs
@@ -113,7 +75,7 @@ class _Building(_Editor):
         how = self._repairs.smoothing(number, form)
         # A branch of an If cannot read what the other made.
         firsts = {(a.input, a.node.graph): a.node for a in reversed(unit)}
-        smoothed = {}
+        smoothed: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
         for (x, graph), near in firsts.items():
             is_folded = any(smoothed[key] is x for key in smoothed if key[0] is x)
             readers = sorted(unit, key=lambda layer: layer.node is not near)
@@ -216,6 +178,21 @@ class _Building(_Editor):
         node.replace_input_with(1, self.add(node, "DequantizeLinear", *stored, axis=0))
         node.replace_input_with(2, self.add(node, "DequantizeLinear", bias, scales * step, axis=0))
 
+    def _through_bytes(
+        self, near: ir.Node, value: ir.Value, scale: float, zero: int, is_pooled: bool = False
+    ) -> ir.Value:
+        step, start = (
+            self.constant(np.float32(scale)),
+            self.constant(np.uint8(zero), ("zero", zero)),
+        )
+        if is_pooled:  # or the runtime would move the rounding up, and pool bytes in a slow layout
+            doubled = self.add(near, "Mul", value, np.float32(2))
+            whole = self.add(near, "QuantizeLinear", doubled, np.float32(2 * scale), start)
+        else:
+            whole = self.add(near, "QuantizeLinear", value, step, start)
+        result: ir.Value = self.add(near, "DequantizeLinear", whole, step, start)
+        return result
+
     def _convolutions(self, layers: Mapping[Layer, int], tick: Callable[[], object]) -> None:
         """`layers` are the integer ones, with the numbers of their units."""
         factors = self._repairs.equalised[self._part]
@@ -235,18 +212,20 @@ class _Building(_Editor):
             self._convolution(number, layer, ranges[layer.input][0])
         written, integer = {after_activation(node.outputs[0]) for node in nodes}, set(nodes)
         for value, (scale, zero) in ranges.items():
-            # What a float node wrote stays whole for the float nodes that read it.
-            uses = [use for use in value.uses() if value in written or use.node in integer]
-            given = self.constant(np.float32(scale)), self.constant(np.uint8(zero), ("zero", zero))
-            near = value.producer() if value in written else None
-            for reader in [near] if near else {use.node.graph: use.node for use in uses}.values():
-                whole = self.add(reader, "QuantizeLinear", value, *given)
-                back = self.add(reader, "DequantizeLinear", whole, *given)
-                if near:
-                    self.replace(value, back, uses)
-                for node, place in () if near else uses:
-                    if node.graph is reader.graph:
-                        node.replace_input_with(place, back)
+            if (writer := value.producer()) and value in written:
+                uses = value.uses()
+                self.replace(value, self._through_bytes(writer, value, scale, zero), uses)
+                continue
+            # What a float node wrote stays exact for the float nodes that read it.
+            uses = [use for use in value.uses() if use.node in integer]
+            readers = {use.node.graph: use.node for use in uses}
+            is_pooled = bool(writer and writer.op_type == "MaxPool")
+            rounded = {
+                graph: self._through_bytes(reader, value, scale, zero, is_pooled)
+                for graph, reader in readers.items()
+            }
+            for node, place in uses:
+                node.replace_input_with(place, rounded[node.graph])
         for node, place, undo in undone:
             node.replace_input_with(place, self.add(node, "Mul", input_of(node, place), undo))
 

@@ -119,9 +119,6 @@ class Tapped:
         self._session, self._taps, self._see = session, taps, see
         self.get_inputs = session.get_inputs
 
-    def get_outputs(self) -> list[Any]:
-        return [one for one in self._session.get_outputs() if one.name not in self._taps]
-
     def run(self, names: Sequence[str], feed: dict[str, Any]) -> list[Any]:
         results = self._session.run([*names, *self._taps], feed)
         for name, array in zip(self._taps.values(), results[len(names) :], strict=True):

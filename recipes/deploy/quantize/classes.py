@@ -1,4 +1,4 @@
-"""One output that scores classes: its answers, its labels, and how sure it should be taken to be."""
+"""One output that scores classes: its answers, its labels, and how far to trust its doubts."""
 
 import math
 from collections.abc import Sequence

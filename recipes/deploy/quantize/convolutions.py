@@ -131,7 +131,7 @@ def equalising_factors(
     The convolutions that write it do the dividing and those that read it undo that, at no cost.
     """
     layers = {layer.node: layer for layer in sketches}
-    found = {}
+    found: dict[str, Tensor] = {}
     for stream in _streams(model, layers):
         users = [user for value in stream for user in value.consumers()]
         readers = [sketches[layers[user]] for user in dict.fromkeys(users) if user in layers]

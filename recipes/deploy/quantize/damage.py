@@ -28,7 +28,7 @@ def damage_of(
     rest = sorted(own.keys() - {*alone})
     groups = [[number] for number in alone]
     groups += [one.tolist() for one in np.array_split(rest, MOST_RUNS // 2) if rest]
-    found = {}
+    found: dict[int, float] = {}
     for group in groups:
         error, within = distance(only(plan, {*group})), sum(own[number] for number in group)
         error = error if math.isfinite(error) else 1e9

@@ -79,7 +79,7 @@ def _predicts_tokens(outputs: Tensors, example: Tensors) -> bool:
         torch.nn.functional.cross_entropy(part.float(), tokens[:-1])
         for part in (logits[:-1], logits[1:])
     )
-    return bool(ahead < min(behind, 0.9 * math.log(logits.shape[1])))
+    return float(ahead) < min(float(behind), 0.9 * math.log(logits.shape[1]))
 
 
 def default_budget(answers: Iterable[Answer], are_classes: bool | None = None) -> Budget:

@@ -36,8 +36,11 @@ class Explaining:
             yield node, (self._locate and self._locate(place.module)) or place
 
     def _layers(self, number: int, why: str) -> list[KeptLayer]:
-        places = self._places_of(number)
-        return [KeptLayer(p.module, node, *(p.line or (None, None)), why) for node, p in places]
+        layers = []
+        for node, place in self._places_of(number):
+            file, line = place.line or (None, None)
+            layers.append(KeptLayer(place.module, node, file, line, why))
+        return layers
 
     def _outlier(self, number: int) -> str:
         return sketch.outlier() if (sketch := self._repairs.sketches.get(number)) else ""

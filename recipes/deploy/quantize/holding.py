@@ -3,18 +3,19 @@
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from ..compare_models import Finding
+from ..onnx_inspect import Value
 from .bench import Bench
 from .budgets import Budget
 from .parts import Parts
 from .pipeline import FIXES
 from .running import Runner
-from .samples import rows_in
+from .samples import is_decoder, rows_in
 
 _FIRST_ROWS, _MORE = 1000, 16
 
@@ -81,6 +82,24 @@ def _held(bench: Bench, candidate: Runner) -> Held:
     return Held(verdict, str(budget), *figures, findings, notes)
 
 
+class _Renamed:
+    """Stands in for a `session` whose inputs and outputs have other names than the float file's."""
+
+    def __init__(self, session: Any, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+        self._session, self._inputs, self._outputs = session, inputs, outputs
+
+    def run(self, names: Sequence[str], feed: Mapping[str, Any]) -> Any:
+        feed = {new: feed[old] for old, new in self._inputs.items()}
+        return self._session.run([self._outputs[name] for name in names], feed)
+
+
+def _paired(old: Sequence[Value], new: Sequence[Value]) -> dict[str, str]:
+    """By name or, if no name is shared and they are equally many, by their order."""
+    names = [[value.name for value in side] for side in (old, new)]
+    shared = {name: name for name in names[0] if name in names[1]}
+    return dict(zip(*names, strict=True)) if not shared and len(old) == len(new) else shared
+
+
 def hold_to_budget(
     reference: str | os.PathLike[str],
     candidate: str | os.PathLike[str],
@@ -89,23 +108,36 @@ def hold_to_budget(
     budget: Budget | None = None,
     are_classes: bool | None = None,
     are_shuffled: bool = False,
+    may_lack_outputs: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> Held:
     """Does the ONNX file `candidate` stay within a budget of the float file `reference`?
 
     `examples`, `budget`, `are_classes`, `are_shuffled` and `progress` are as for `quantize`. The
-    verdict holds for this CPU. Raises ValueError for bad data, or if the files take other inputs.
+    verdict holds for this CPU. Raises ValueError for bad data, if the files take other inputs, or
+    if the candidate lacks an output, unless it `may_lack_outputs` and has one of them.
     """
     old, new = Parts.of(reference), Parts.of(candidate)
-    inputs = [[sorted(v.name for v in one.inputs) for one in side.summaries] for side in (old, new)]
-    if inputs[0] != inputs[1]:
-        raise ValueError(f"the float model takes {inputs[0][0]}, and the other {inputs[1][0]}")
+    first, second = old.summaries[0], new.summaries[0]
+    inputs, outputs = _paired(first.inputs, second.inputs), _paired(first.outputs, second.outputs)
+    has_cache = is_decoder(old.summaries[-1])
+    if len(old.files) != len(new.files) or has_cache != is_decoder(new.summaries[-1]):
+        raise ValueError("only one of the two is an encoder-decoder, or keeps a cache")
+    if not has_cache and len(inputs) < len(second.inputs):
+        names = [[value.name for value in side.inputs] for side in (first, second)]
+        raise ValueError(f"the float model takes {names[0]}, and the other file {names[1]}")
+    lacking = [one.name for one in first.outputs if one.name not in outputs and not has_cache]
+    if lacking and not (may_lack_outputs and outputs):
+        raise ValueError(f"{candidate} lacks the output {', '.join(lacking)}")
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(
-            old, examples, Path(folder), budget, are_classes, are_shuffled, progress or len
-        )
+        settings = budget, are_classes, are_shuffled, progress, list(outputs)
+        bench = Bench(old, examples, Path(folder), *settings)
         try:
             runner = Runner.open(new.files, bench.calls)
         except Exception as error:  # the runtime's exceptions share no base class
             raise ValueError(f"ONNX Runtime cannot load {candidate}: {error}") from error
-        return _held(bench, runner)
+        if not has_cache:
+            runner = Runner([_Renamed(runner.sessions[0], inputs, outputs)], bench.calls)
+        held = _held(bench, runner)
+    notes = [f"The file lacks {', '.join(lacking)}, so that is not judged."] * bool(lacking)
+    return replace(held, notes=held.notes + notes)

@@ -18,7 +18,7 @@ _FIRST_RISE, _GROWTH = 0.01, 1.5
 
 
 class Costs:
-    """The time and the bytes of each unit in each form. `rows` is how many samples were surveyed."""
+    """The time and the bytes of each unit in each form, from a survey of so many `rows`."""
 
     def __init__(self, repairs: Repairs, rows: int) -> None:
         self._repairs = repairs

@@ -27,7 +27,7 @@ class Parts:
     def of(cls, source: str | os.PathLike[str]) -> Self:
         source = Path(source).expanduser()
         files = [source / "model.onnx" if (source / "model.onnx").is_file() else source]
-        generation = {}
+        generation: dict[str, Any] = {}
         if (source / _ENCODER).is_file():
             files = [source / _ENCODER, source / _DECODER]
             for file in filter(
@@ -79,7 +79,7 @@ def require_empty(folder: Path) -> None:
         raise FileExistsError(errno.EEXIST, "Name a new or an empty folder", str(folder))
 
 
-def hand_over(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:
+def deliver(files: list[Path], path: str | os.PathLike[str]) -> list[Path]:
     """Move the `files` of a report to `path`, all at once, and return their new paths.
 
     For an encoder-decoder, `path` is a folder, and FileExistsError is raised unless it is empty.

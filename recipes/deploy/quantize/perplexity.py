@@ -17,7 +17,7 @@ _LEAST_REACH, _RUINED = 1.0, 1e3
 
 
 def texts_in(outputs: Tensors, inputs: Tensors) -> list[tuple[Tensor, Tensor]]:
-    """For each text, the logits after each of its tokens but the last, and the tokens that follow."""
+    """For each text, the logits after each token but the last, and the tokens that follow."""
     logits, tokens = outputs.get("logits"), inputs.get("input_ids")
     if logits is None or tokens is None or logits.dim() != 3 or logits.shape[:2] != tokens.shape:
         raise ValueError(
@@ -72,7 +72,7 @@ class Perplexity(Budget):
         return ["logits"]
 
     def scores(self, kept: Any, outputs: Tensors, inputs: Tensors) -> Scores:
-        """For each text: the change in log-probability, its tokens, the divergence, the old loss."""
+        """For each text: the change in log-probability, its length, the divergence and its loss."""
         scores: Scores = []
         for (old, tokens), (new, _) in zip(
             texts_in(kept, inputs), texts_in(outputs, inputs), strict=True
@@ -101,7 +101,7 @@ class Perplexity(Budget):
         return super().is_missed(scores) or least > self.max_kl
 
     def forecasts(self, scores: Scores, noises: Sequence[float] = ()) -> list[Forecast]:
-        """For the divergence and for the perplexity. The `scores` are smooth, and need no `noises`."""
+        """One for each limit. The `scores` are smooth, so there are no `noises`."""
         limits = (_divergences(scores), self.max_kl), (scores, -self.least)
         return [
             Forecast.of([(-one[0], one[1]) for one in own], allowed, _reach(own)[0])

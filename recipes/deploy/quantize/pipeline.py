@@ -15,7 +15,7 @@ from ..ort_threads import available_cpus
 from .bench import Bench
 from .budgets import Budget
 from .explaining import Explaining, Locate, runtime_notes
-from .parts import Parts, hand_over
+from .parts import Parts, deliver
 from .report import Report
 from .samples import rows_in
 from .search import DOUBTFUL, MISSES, SAFE, Candidate, Search
@@ -30,7 +30,7 @@ FIXES = {
     "quantize-time": "Raise the time limit, or give fewer samples.",
 }
 _PLANNED_ROWS, _PLANNED_WORK = 2000, 4e12
-"""The search counts on this many samples for the verdict, or as many as these multiplications run."""
+"""The verdict is planned with this many samples, or as many as these multiplications run."""
 
 
 def instructions() -> tuple[str, list[str]]:
@@ -156,14 +156,14 @@ def quantize(
     `examples` yields batches, as a DataLoader does: mappings by input name, or tensors in the
     inputs' order, with any labels last. It is read once, and only as far as needed if the examples
     `are_shuffled`. `budget` is an `Accuracy`, a `Perplexity`, an `Agreement`, a `Cosine` or a
-    `Metric`, and is chosen from the outputs if left out; `are_classes` then says whether the largest
-    of an output's values is its answer, if you know.
+    `Metric`, and is chosen from the outputs if left out; `are_classes` then says whether the
+    largest of an output's values is its answer, if you know.
 
-    With no `goal`, the fastest file wins, or else the smallest. Unless it must be `portable`, it may
-    use a range that saturates on other CPUs than this one. After `time_limit` seconds the search
-    stops, and its best so far is judged. Speed is measured on `threads` threads, by default the
-    available cores. `locate` turns a module's name into its place in the source, as `source_lines`
-    does, and `progress` is given a message at each stage.
+    With no `goal`, the fastest file wins, or else the smallest. Unless it must be `portable`, it
+    may use a range that saturates on other CPUs than this one. After `time_limit` seconds the
+    search stops, and its best so far is judged. Speed is measured on `threads` threads, by default
+    the available cores. `locate` turns a module's name into its place in the source, as
+    `source_lines` does, and `progress` is given a message at each stage.
 
     A refusal is a report and leaves an older file alone. Bad data raises ValueError, and a full
     disk or an occupied folder OSError.
@@ -177,7 +177,7 @@ def quantize(
     deadline, (cpu, found) = time.monotonic() + time_limit, instructions()
     beside = path.resolve().with_name(f"{path.resolve().name}.onnx") if names[1:] else path
     with staging_folder(beside) as folder:
-        bench = Bench(parts, examples, folder, budget, are_classes, are_shuffled, progress or len)
+        bench = Bench(parts, examples, folder, budget, are_classes, are_shuffled, progress)
         if cause := bench.too_few(needed := bench.fewest_rows()):
             report = Report("refused", findings=[_finding("quantize-too-few", cause)])
         else:
@@ -186,7 +186,7 @@ def quantize(
             report = _report(Search(shop, rows_in(bench.samples.unseen(planned))), goal, locate)
         return replace(
             report,
-            files=report.files and hand_over(report.files, path),
+            files=report.files and deliver(report.files, path),
             budget=str(bench.budget),
             machine=f"{cpu} ({', '.join(found)}), {threads} thread{'s' * (threads > 1)}",
             notes=report.notes + bench.notes(),

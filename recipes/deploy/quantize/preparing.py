@@ -2,6 +2,7 @@
 
 # Needs from pip: onnxruntime
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 from onnxscript import version_converter
@@ -28,7 +29,8 @@ def _name_uniquely(model: ir.Model) -> None:
     values = [*model.graph.inputs, *model.graph.outputs]
     values += [v for g in graphs for v in (*g.inputs, *g.initializers.values())]
     values += [v for node in model.graph.all_nodes() for v in node.outputs if v.name]
-    for named in (list(dict.fromkeys(values)), list(model.graph.all_nodes())):
+    kinds: list[list[Any]] = [list(dict.fromkeys(values)), list(model.graph.all_nodes())]
+    for named in kinds:
         seen = {"", None}
         for number, one in enumerate(named):
             if one.name in seen:
@@ -57,7 +59,8 @@ def prepare(summary: Summary, target: Path) -> None:
         model.graph.inputs.remove(value)  # old files list their weights as inputs too
     _name_uniquely(model)
     if len(list(model.graphs())) > 1:
-        share_weights_of_branches(model)
+        with quietly():
+            share_weights_of_branches(model)
     used = {node.domain for node in model.graph.all_nodes()} | {""}
     for domain in () if model.functions else model.opset_imports.keys() - used:
         del model.opset_imports[domain]

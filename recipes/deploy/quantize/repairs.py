@@ -105,9 +105,9 @@ class Repairs:
             return Smoothing(0)
         if not sketch:
             rows = (matrix := unit[0].matrix().flatten(1))[:: max(len(matrix) // 256, 1)]
-            error = (rounded_for(form, rows) - rows).square().sum() / (rows.square().sum() + 1e-30)
+            moved = (rounded_for(form, rows) - rows).square().sum() / (rows.square().sum() + 1e-30)
             guess = {Form.INT8: 4, Form.ROWS: 2}.get(form, 1)
-            return Smoothing(guess * float(error.nan_to_num(1e9, 1e9)))
+            return Smoothing(guess * float(moved.nan_to_num(1e9, 1e9)))
         ones = torch.ones_like(sketch.seen.low)
         if form is Form.INT8 and unit[0].kind is Kind.CONVOLUTION:
             factors = self.equalised[unit[0].part].get(str(unit[0].input.name), ones).flatten()
@@ -133,36 +133,33 @@ class Repairs:
             self._smoothings[number, form] = self._smoothing(number, form)
         return self._smoothings[number, form]
 
+    def _least_scales(self, unit: Sequence[Layer]) -> Tensor | None:
+        if unit[0].kind is not Kind.CONVOLUTION:
+            return None
+        step = min(self.range_of(layer.part, layer.input)[0] for layer in unit)
+        return torch.stack([layer.bias()[0] for layer in unit]).abs().amax(0) / step / _LARGEST_BIAS
+
     def _round(self, number: int, form: Form, factors: Tensor | None) -> dict[Hashable, Weights]:
-        unit, seen = self.units[number], self.survey.inputs.get(number)
-        shift, feedback = self.smoothing(number, form).shift, None
-        corrects = seen and form < Form.STORED_INT8 and not self.plain
-        if (
-            seen
-            and corrects
-            and unit[0].size // unit[0].outputs == seen.mean.numel() <= _WIDEST_FEEDBACK
-        ):
-            feedback = feedback_of((seen.sample / (1 if factors is None else factors)).flatten(1))
+        unit, seen = self.units[number], None if self.plain else self.survey.inputs.get(number)
+        shift, divisor = self.smoothing(number, form).shift, 1 if factors is None else factors
+        has_bias, feedback = form is not Form.STORED_INT8, None
+        if seen and unit[0].size // unit[0].outputs == seen.mean.numel() <= _WIDEST_FEEDBACK:
+            # The mean error is left to the bias, where there is one to correct.
+            feedback = feedback_of(((seen.sample - seen.mean * has_bias) / divisor).flatten(1))
         found = {}
         for layer in {layer.identity: layer for layer in unit}.values():
-            matrix = original = layer.matrix()
-            matrix = matrix if factors is None else matrix * layer.by_input(factors)
+            original = layer.matrix()
+            matrix = original if factors is None else original * layer.by_input(factors)
             if form is Form.INT4:
                 rounded = to_int4(matrix.flatten(1), feedback)
             elif form is Form.STORED_INT8:
-                rounded = for_storage(matrix.flatten(1), in_blocks=layer.kind is not Kind.TABLE)
+                rounded = for_storage(matrix.flatten(1), layer.kind is not Kind.TABLE, feedback)
             else:
-                least = None
-                if layer.kind is Kind.CONVOLUTION:
-                    step = min(self.range_of(one.part, one.input)[0] for one in unit)
-                    least = torch.stack([one.bias()[0] for one in unit]).abs().amax(0)
-                    least = least / step / _LARGEST_BIAS
+                least = self._least_scales(unit)
                 rounded = for_int8_kernels(matrix.flatten(1), self.portable, least, feedback)
             bias = torch.zeros(len(matrix))
-            if seen and corrects:
-                mean = (seen.mean - (0 if shift is None else shift)) / (
-                    1 if factors is None else factors
-                )
+            if seen and has_bias:
+                mean = (seen.mean if shift is None else seen.mean - shift) / divisor
                 means = torch.cat([layer.by_input(tap) for tap in mean], 1)
                 bias = ((matrix - rounded.values().view_as(matrix)) * means).sum((1, 2))
             if shift is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 INT4_BLOCK, _STORED_BLOCK = 32, 128
 _PAIR = 128
 """Without VNNI, x86 adds the products of two neighbours in 16 bits. 255 * 128 still fits."""
-_TINY, _DAMPING, _PANEL = 1e-30, 0.1, 128
+_TINY, _DAMPING, _PANEL = 1e-30, 0.03, 128
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,24 @@ def feedback_of(samples: Tensor) -> Tensor:
     Inputs that rise and fall together can stand in for each other. `samples` has a row for each
     observation. This is the method of GPTQ, in the form that needs no inverse.
     """
-    centred = (samples - samples.mean(0)).flip(1)
-    gram = (centred := centred / centred.abs().max().clamp(min=_TINY)).T @ centred
+    samples = samples.flip(1) / samples.abs().max().clamp(min=_TINY)
+    gram = samples.T @ samples
     # Each input is damped by its own size, or one outlier would drown all the others.
-    damping = _DAMPING * (1 + len(gram) / len(samples))  # few samples show false likenesses
+    damping = _DAMPING * (1 + 5 * len(gram) / len(samples))  # few samples show false likenesses
     gram.diagonal().mul_(1 + damping).add_(damping * gram.diagonal().median() + 1e-9)
-    upper = torch.linalg.cholesky(gram).flip(0, 1)
+    upper: Tensor = torch.linalg.cholesky(gram).flip(0, 1)
     return upper / upper.diagonal()
 
 
-def _minding_errors(
-    matrix: Tensor, feedback: Tensor, steps: Tensor, to_whole: Callable[[Tensor, Tensor], Tensor]
+def _whole(
+    matrix: Tensor,
+    steps: Tensor,
+    feedback: Tensor | None,
+    limited: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """Round a column at a time. `to_whole` gets a column, and the rounded one before it."""
+    """With `feedback`, a column at a time. `limited` gets a column, and the one before it."""
+    if feedback is None:
+        return limited((matrix / steps).round(), torch.zeros(())).to(torch.int8)
     errors, steps = matrix.T.contiguous().clone(), steps.expand_as(matrix).T
     whole = torch.zeros_like(errors)
     for start in range(0, len(errors), _PANEL):
@@ -53,9 +58,9 @@ def _minding_errors(
         wanted = errors[panel].addmm(feedback[:start, panel].T, errors[:start])
         for at, column in enumerate(wanted, start):
             column.addmv_(errors[start:at].T, feedback[start:at, at])
-            whole[at] = to_whole((column / steps[at]).round(), whole[at - 1])
+            whole[at] = limited((column / steps[at]).round(), whole[at - 1])
             errors[at] -= whole[at] * steps[at]
-    return whole.T
+    return whole.T.to(torch.int8)
 
 
 def for_int8_kernels(
@@ -72,24 +77,21 @@ def for_int8_kernels(
     scales = (peaks / 127).clamp(min=_TINY)
     scales = (scales if least is None else scales.maximum(least))[:, None]
 
-    def to_whole(column: Tensor, before: Tensor) -> Tensor:
+    def limited(column: Tensor, before: Tensor) -> Tensor:
         column = column.clamp(-127, 127)
         return column.clamp(-_PAIR - before, _PAIR - before) if portable else column
 
-    if feedback is None:
-        whole = (matrix / scales).round()
-    else:
-        whole = _minding_errors(matrix, feedback, scales, to_whole)
-    return Rounded(whole.to(torch.int8), scales, matrix.shape[1])
+    return Rounded(_whole(matrix, scales, feedback, limited), scales, matrix.shape[1])
 
 
-def for_storage(matrix: Tensor, in_blocks: bool = True) -> Rounded:
+def for_storage(matrix: Tensor, in_blocks: bool = True, feedback: Tensor | None = None) -> Rounded:
     """int8 that is turned back to float. A large weight coarsens only its own block."""
     row = matrix.shape[1]
     block = next((n for n in range(_STORED_BLOCK, row) if in_blocks and row % n == 0), row)
     blocks = matrix.unflatten(1, (-1, block))
-    scales = (blocks.abs().amax(2, keepdim=True) / 127).clamp(min=_TINY)
-    return Rounded((blocks / scales).round().flatten(1).to(torch.int8), scales[..., 0], block)
+    scales = (blocks.abs().amax(2) / 127).clamp(min=_TINY)
+    whole = _whole(matrix, _each(scales, block, row), feedback, lambda x, _: x.clamp(-127, 127))
+    return Rounded(whole, scales, block)
 
 
 def to_int4(matrix: Tensor, feedback: Tensor | None = None) -> Rounded:
@@ -99,8 +101,4 @@ def to_int4(matrix: Tensor, feedback: Tensor | None = None) -> Rounded:
     scales = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))[..., 0] / -8
     scales = scales.where(scales.abs() > _TINY, _TINY)
     steps = _each(scales, INT4_BLOCK, matrix.shape[1])
-    if feedback is None:
-        whole = (matrix / steps).round().clamp(-8, 7)
-    else:
-        whole = _minding_errors(matrix, feedback, steps, lambda column, _: column.clamp(-8, 7))
-    return Rounded(whole.to(torch.int8), scales, INT4_BLOCK)
+    return Rounded(_whole(matrix, steps, feedback, lambda x, _: x.clamp(-8, 7)), scales, INT4_BLOCK)

@@ -21,11 +21,12 @@ _OF_ENCODER = "encoder."
 
 
 class Calls:
-    """How samples become the calls of the `parts`."""
+    """How samples become the calls of the `parts`. All `outputs` are fetched, if none are named."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, outputs: Sequence[str] = ()) -> None:
         first, self.generation = parts.summaries[0], parts.generation
         self.names = [value.name for value in first.inputs]
+        self.outputs = list(outputs) or [value.name for value in first.outputs]
         self.is_decoder, self.has_free_batch = (
             is_decoder(parts.summaries[-1]),
             has_free_batch(first),
@@ -79,7 +80,7 @@ class Runner:
     def __call__(self, batch: Tensors) -> Tensors:
         session = self.sessions[-1]
         if not self.calls.is_decoder:
-            names = [output.name for output in session.get_outputs()]
+            names = self.calls.outputs
             return as_inputs(dict(zip(names, session.run(names, self.feed(batch)), strict=True)))
         encoded = encode(self.sessions[0], self.feed(batch)) if self.sessions[1:] else None
         cache, tokens = Cache(session, encoded), batch["input_ids"].numpy()

@@ -22,7 +22,7 @@ PASSES, DOUBTFUL, MISSES = (
     "too near the budget to be sure",
     "misses the budget",
 )
-SAFE, _WORTH_A_LOOK = 0.9, 0.2
+SAFE, _WORTH_A_LOOK = 0.85, 0.2
 """Chances of passing the verdict."""
 _CLEARLY, _MATTERS = 1.04, 0.05
 
@@ -39,6 +39,10 @@ class Candidate:
     cost: float = 0
     """As its rung of the ladder has it."""
     outlook: Outlook | None = None
+
+    @property
+    def distance(self) -> float:
+        return self.outlook.distance if self.outlook else math.inf
 
     @property
     def graphs(self) -> list[Path]:
@@ -184,8 +188,8 @@ class Search:
         return [
             one
             for one in self.built.values()
-            if one.outlook and one.trial.outcome in (PASSES, DOUBTFUL)
-            if one.outlook.distance < most_distance and self.merit(one, goal) > 1
+            if one.trial.outcome in (PASSES, DOUBTFUL)
+            if one.distance < most_distance and self.merit(one, goal) > 1
         ]
 
     def _best_safe(self, goal: str, most_distance: float) -> Candidate | None:
@@ -205,29 +209,26 @@ class Search:
         """
 
         def is_enough(one: Candidate) -> bool:
-            return bool(
-                one.outlook and one.outlook.distance < most_distance and self.chance(one) >= SAFE
-            )
+            return one.distance < most_distance and self.chance(one) >= SAFE
 
         try:
             for method in self._methods(goal):
-                safe, first = (
-                    self._best_safe(goal, most_distance),
-                    self._built(method, self.first_plan(method)),
-                )
+                safe = self._best_safe(goal, most_distance)
+                first = self._built(method, self.first_plan(method))
                 if self.merit(first, goal) > (self.merit(safe, goal) * _CLEARLY if safe else 1):
                     self._climb(method, goal, is_enough)
         except OutOfTime:
             self.ran_out_of_time = True
         safe, gains = self._best_safe(goal, most_distance), self._gains(goal, most_distance)
-        sure = self.merit(safe, goal) if safe else 1
 
         def worth(one: Candidate) -> float:
-            return self.chance(one) * (self.merit(one, goal) / sure - 1)
+            """Its mean merit, with the best that the second look can make of a failure."""
+            closer = self._gains(goal, one.distance / 2)
+            second = max([0, *(self.chance(c) * (self.merit(c, goal) - 1) for c in closer)]) + 1
+            return self.chance(one) * self.merit(one, goal) + (1 - self.chance(one)) * second
 
-        bold = max(
-            (one for one in gains if self.chance(one) >= _WORTH_A_LOOK), key=worth, default=None
-        )
-        if may_gamble and bold and (not safe or worth(bold) > _CLEARLY - 1):
+        hopeful = (one for one in gains if may_gamble and self.chance(one) >= _WORTH_A_LOOK)
+        bold = max(hopeful, key=worth, default=None)
+        if bold and (not safe or worth(bold) > self.merit(safe, goal) * _CLEARLY):
             return bold
         return safe or max(gains * is_last_hope, key=self.chance, default=None)

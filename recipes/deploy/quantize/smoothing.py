@@ -28,7 +28,7 @@ def rounded_for(form: Form, matrix: Tensor) -> Tensor:
         return for_int8_kernels(matrix, portable=True).values()
     if form is Form.STORED_FLOAT16:
         return matrix.half().float()
-    return {Form.INT4: to_int4, Form.STORED_INT8: for_storage}[form](matrix).values()
+    return (to_int4(matrix) if form is Form.INT4 else for_storage(matrix)).values()
 
 
 def _floored(sizes: Tensor, share: float) -> Tensor:
@@ -116,7 +116,7 @@ class Sketch:
 
 
 def best_of(choices: Iterator[Tensor], error: Callable[[Tensor], float], is_free: bool) -> Tensor:
-    """The first choice changes nothing. Another must be clearly better, more so if it costs time."""
+    """The first choice changes nothing. Another must be clearly better, more so if not free."""
     plain, *others = ((error(factors), factors) for factors in choices)
     best = min(others, key=lambda one: one[0])
     return (best if best[0] < (0.9 if is_free else 0.6) * plain[0] else plain)[1]

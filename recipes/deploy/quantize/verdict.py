@@ -62,11 +62,12 @@ class Verdict:
         self._search, self._shop, self._bench = search, search.shop, search.shop.bench
         self.looks: list[Look] = []
         self.losses: list[str] = []
-        self.speedup, self.speedup_at_batch_1 = 0.0, None
+        self.speedup = 0.0
+        self.speedup_at_batch_1: float | None = None
         self.most_distance = math.inf
         """The next candidate must be closer to the float model than this."""
 
-    def _fault(self, candidate: Candidate, goal: str) -> str | None:
+    def _slowness(self, candidate: Candidate, goal: str) -> str | None:
         shop, calls = self._shop, self._bench.calls
         self._bench.tell(f"timing {candidate.trial.name}")
         speed = shop.speed(candidate.graphs, BATCH, carefully=True)
@@ -77,6 +78,10 @@ class Verdict:
         if goal == "speed" and (min(speed.work, speed.clock) < FASTER or (single or 1) < 1):
             at_one = f", and {single:.2f}x at batch 1" if single else ""
             return f"is not reliably faster: {speed.clock:.2f}x{at_one}"
+        return None
+
+    def _misfit(self, candidate: Candidate) -> str | None:
+        shop, calls = self._shop, self._bench.calls
         if calls.is_decoder and not candidate.graphs[1:]:  # its own steps meet many sizes
             return None
         feed = as_inputs(self._bench.scoring.reference.feed(shop.typical))
@@ -108,21 +113,22 @@ class Verdict:
                 return rows * (math.prod(one.chance(rows) for one in forecasts) >= SAFE - 0.1)
         return 0
 
+    def _loss(self, candidate: Candidate) -> str | None:
+        """Why the unseen samples do not pass it."""
+        try:
+            if self._look(candidate, self._rows_for(candidate)):
+                return None
+            rows = len(self.looks) < LOOKS and self._more_would_do(self.looks[-1])
+            if rows and self._look(candidate, rows):
+                return None
+        except RuntimeError as error:
+            return f"fails on a sample: {error}"
+        return f"does not pass, as {self._bench.budget.result(self.looks[-1].scores).words}"
+
     def passes(self, candidate: Candidate, goal: str) -> bool:
-        assert candidate.outlook
-        if not (loss := self._fault(candidate, goal)):
-            try:
-                if self._look(candidate, self._rows_for(candidate)):
-                    return True
-                if len(self.looks) < LOOKS and (rows := self._more_would_do(self.looks[-1])):
-                    if self._look(candidate, rows):
-                        return True
-                loss = f"is not shown to meet it, as {self._bench.budget.result(self.looks[-1].scores).words}"
-            except RuntimeError as error:
-                loss = f"fails on a sample: {error}"
-        self.losses.append(f"{candidate.trial.name} {loss}")
-        if loss.startswith("is not reliably"):
+        if loss := self._slowness(candidate, goal):
             self._search.built[candidate.plan] = replace(candidate, work=1)
-        else:
-            self.most_distance = candidate.outlook.distance / 2
-        return False
+        elif loss := self._misfit(candidate) or self._loss(candidate):
+            self.most_distance = candidate.distance / 2
+        self.losses += [f"{candidate.trial.name} {loss}"] * bool(loss)
+        return not loss

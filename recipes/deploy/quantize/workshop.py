@@ -127,26 +127,26 @@ class Workshop:
             raise
 
     def sketch(self, plan: Plan, repairs: Repairs | None = None) -> Runner:
-        """Quick for a plan with few layers converted, as the others' weights stay where they are."""
+        """Quick if few layers are converted, as the others' weights stay where they are."""
         files = [file.with_name(f"sketch.{file.name}") for file in self.files]
         for part, (source, file) in enumerate(zip(self.files, files, strict=True)):
             ir.save(build(source, part, plan, repairs or self.repairs, self.tick), file, "protobuf")
         return Runner.open(files, self.bench.calls)
 
-    def _cut(self, answer: Answer, rows: int) -> Answer:
-        """The first `rows` of a batch. The float model answers again, as an output may pool them."""
-        outputs, inputs = answer
+    def _cut(self, inputs: Tensors, rows: int) -> Tensors:
         count = len(next(iter(inputs.values())))
-        if not self.bench.calls.has_free_batch or rows >= count:
-            return answer
-        inputs = {n: t[:rows] if t.shape[:1] == (count,) else t for n, t in inputs.items()}
-        return self.bench.scoring.reference(inputs), inputs
+        rows = rows if self.bench.calls.has_free_batch else count
+        return {name: x[:rows] if x.shape[:1] == (count,) else x for name, x in inputs.items()}
 
     @cached_property
     def _probes(self) -> list[Answer]:
-        rows = min(max(self.affordable(_PROBING_WORK), 2), _PROBED_ROWS)
+        scoring, rows = (
+            self.bench.scoring,
+            min(max(self.affordable(_PROBING_WORK), 2), _PROBED_ROWS),
+        )
         batches = first_rows(self.steering, rows - rows % self.steering[0].rows or rows)
-        return [self._cut(answer, rows) for answer in self.bench.scoring.answers(batches)]
+        cut = [self._cut(inputs, rows) for _, inputs in scoring.answers(batches)]
+        return [(scoring.reference(inputs), inputs) for inputs in cut]
 
     def distance(self, plan: Plan) -> float:
         """How far `plan` moves the outputs of a few samples."""
@@ -198,11 +198,8 @@ class Workshop:
 
     def speed(self, files: Sequence[Path], rows: int | None, carefully: bool = False) -> Speed:
         """On the first `rows` of a typical batch. With None, on as many as a glance affords."""
-        count = len(next(iter(self.typical.values())))
-        rows = min(rows or max(self.affordable(_PROBING_WORK), 1), count)
-        batch = self.typical
-        if self.bench.calls.has_free_batch:
-            batch = {n: t[:rows] if t.shape[:1] == (count,) else t for n, t in batch.items()}
+        batch = self._cut(self.typical, rows or max(self.affordable(_PROBING_WORK), 1))
+        rows = len(next(iter(batch.values())))
         sides = self._timed_reference, Runner.open(files, self.bench.calls, self.threads)
         rounds = min(max(self.affordable(_PROBING_WORK * (8 if carefully else 2)) // rows, 3), 15)
         old, new = time_in_turn(
