@@ -37,8 +37,12 @@ def _static(source: Path, feeds: Feeds, target: Path, **options: Any) -> None:
 
 def _nncf(source: Path, feeds: Feeds, is_transformer: bool, target: Path) -> None:
     nncf = importlib.import_module("nncf")
+    model = onnx.load(source)
+    read = {name for node in model.graph.node for name in node.input}
+    for output in [one for one in model.graph.output if one.name in read]:
+        model.graph.output.remove(output)  # NNCF fails on an output that a layer reads
     result = nncf.quantize(
-        onnx.load(source),
+        model,
         nncf.Dataset(feeds),
         preset=nncf.QuantizationPreset.MIXED,
         subset_size=len(feeds),

@@ -86,3 +86,10 @@ def save_vision_language(folder, family="Llava"):
     )
     config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
     getattr(transformers, f"{family}ForConditionalGeneration")(config).save_pretrained(folder)
+
+
+def save_t5(folder):
+    transformers = _library()
+    sizes = {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_heads": 4, "num_layers": 1}
+    config = transformers.T5Config(vocab_size=80, decoder_start_token_id=0, **sizes)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)

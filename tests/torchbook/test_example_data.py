@@ -3,6 +3,7 @@
 import csv
 import json
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from torchbook.inputs import columns
+from torchbook.inputs.class_names import class_names_of, numbers_for
 from torchbook.inputs.example_data import stream_examples
 from torchbook.inputs.model_spec import InputError
 from torchbook.recipes.deploy.compare_models import split_example
@@ -183,3 +185,53 @@ def test_arrays_without_names_go_in_order(tmp_path):
     np.savez(tmp_path / "d.npz", np.ones((3, 2)), np.arange(3))
     ((x, labels),) = stream_examples(str(tmp_path / "d.npz"), [])
     assert (x.shape, labels.tolist()) == ((3, 2), [0, 1, 2])
+
+
+class Same:
+    def __init__(self, takes):
+        self.takes = takes
+
+    def __call__(self, samples):
+        return {"x": [one if isinstance(one, str) else one.getpixel((0, 0))[0] for one in samples]}
+
+
+def labels_by_sample(path, takes, classes, **more):
+    batches = list(stream_examples(str(path), [], Same(takes), classes=classes, **more))
+    return {x: y for b in batches for x, y in zip(b["x"], b.get("label", [None] * 8), strict=False)}
+
+
+PETS = [["Sea Cow, manatee"], ["dog", "n02"], ["cat"]]
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels"),
+    [
+        (["CAT", "n02"], [2, 1]),
+        (["sea_cow", "dog/puppies"], [0, 1]),
+        (["2", "00"], [2, 0]),
+        (["b", "c", "a"], [1, 2, 0]),
+        (["b", "a"], [None, None]),
+        (["cat", ""], [None, None]),
+    ],
+)
+def test_folders_are_labels_only_if_they_can_be_matched_to_the_classes(tmp_path, folders, labels):
+    for number, name in enumerate(folders):
+        (tmp_path / name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), number).save(tmp_path / name / "photo.png")
+    assert labels_by_sample(tmp_path, "photos", PETS) == dict(enumerate(labels))
+
+
+def test_a_column_of_class_names_is_the_label_and_all_rows_can_be_read(tmp_path):
+    rows = "".join(f"text {n},{['Cat', 'dog', ''][n % 3]}\n" for n in range(2000))
+    (tmp_path / "t.csv").write_text(f"text,label\n{rows}")
+    found = labels_by_sample(tmp_path / "t.csv", "texts", PETS, most=1e9)
+    assert found == {f"text {n}": [2, 1, -1][n % 3] for n in range(2000)}
+    assert set(labels_by_sample(tmp_path / "t.csv", "texts", PETS[:2]).values()) == {None}
+
+
+def test_a_model_of_imagenet_knows_its_classes_by_synset_and_by_word():
+    classes = class_names_of(SimpleNamespace(num_classes=1000))
+    assert numbers_for(["n01440764", "Great_White_Shark"], classes) == {
+        "n01440764": 0,
+        "Great_White_Shark": 2,
+    }

@@ -1,7 +1,7 @@
 """Watch the float graph on real samples, and keep what the repairs need to know of each value."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,9 @@ class Seen:
     def sample(self) -> Tensor:
         return torch.cat(self._parts).float()
 
+    def add_image(self, x: Tensor) -> None:
+        self.add(x.movedim(1, -1))
+
     def add_input_of(self, layer: Layer, x: Tensor) -> None:
         """A convolution's rows are the patches that it reads."""
         if layer.kind is Kind.DENSE:
@@ -73,8 +76,8 @@ class Seen:
         return self.add(x.movedim(1, -1), windows.movedim(1, x.dim() - 1))
 
 
-def tap(model: ir.Model, values: Collection[ir.Value]) -> dict[str, str]:
-    """Make outputs of `values`, and return their names by those of the outputs.
+def tap(model: ir.Model, places: Sequence[tuple[ir.Value, ir.Graph | None]]) -> dict[str, int]:
+    """Make an output of each value, as a graph reads it. Returns their numbers, by their names.
 
     One in the branch of an If is empty where the other is taken. One in a loop is left out.
     """
@@ -85,16 +88,14 @@ def tap(model: ir.Model, values: Collection[ir.Value]) -> dict[str, str]:
         if attribute.type == ir.AttributeType.GRAPH
     }
     names = {}
-    for number, value in enumerate(values):
-        graph, chain = value.graph, list[ir.Node]()
+    for number, (value, reader) in enumerate(places):
+        graph, chain = reader, list[ir.Node]()
         while graph in owners:
             chain.append(owners[graph])
             graph = chain[-1].graph
         if any(node.op_type != "If" for node in chain):
             continue
-        name, graph = f"tapped.{number}", value.graph
-        assert isinstance(graph, ir.Graph)
-        result = ir.node("Identity", [value], graph=graph).outputs[0]
+        name, result = f"tapped.{number}", ir.node("Identity", [value], graph=reader).outputs[0]
         for depth, node in enumerate(chain):
             for side, branch in enumerate(one.as_graph() for one in node.attributes.values()):
                 nothing = {"value": ir.tensor(np.zeros(0, np.float32))}
@@ -106,22 +107,20 @@ def tap(model: ir.Model, values: Collection[ir.Value]) -> dict[str, str]:
             result = node.outputs[-1]
         result.name, result.dtype = name, ir.DataType.FLOAT
         model.graph.outputs.append(result)
-        names[name] = str(value.name)
+        names[name] = number
     return names
 
 
 class Tapped:
-    """Stands in for a session, and shows each tapped value to `see`."""
+    """Stands in for a session, and shows each tapped output to its watcher."""
 
-    def __init__(
-        self, session: Any, taps: dict[str, str], see: Callable[[str, Tensor], object]
-    ) -> None:
-        self._session, self._taps, self._see = session, taps, see
+    def __init__(self, session: Any, watchers: Mapping[str, Callable[[Tensor], object]]) -> None:
+        self._session, self._watchers = session, watchers
         self.get_inputs = session.get_inputs
 
     def run(self, names: Sequence[str], feed: dict[str, Any]) -> list[Any]:
-        results = self._session.run([*names, *self._taps], feed)
-        for name, array in zip(self._taps.values(), results[len(names) :], strict=True):
+        results = self._session.run([*names, *self._watchers], feed)
+        for watch, array in zip(self._watchers.values(), results[len(names) :], strict=True):
             if array.size:
-                self._see(name, torch.from_numpy(array).nan_to_num(0, 0, 0))
+                watch(torch.from_numpy(array).nan_to_num(0, 0, 0))
         return list(results[: len(names)])

@@ -172,4 +172,6 @@ def joined(items: Sequence[Item], links: Iterable[tuple[Item, Hashable]]) -> lis
 def in_units(layers: Sequence[Layer]) -> list[list[Layer]]:
     """Layers share a form if they share a weight, or the rounding of an input as q, k and v do."""
     links: list[tuple[Layer, Hashable]] = [(layer, layer.identity) for layer in layers]
-    return joined(layers, links + [(one, one.input) for one in layers if one.kind is Kind.DENSE])
+    return joined(
+        layers, links + [(a, (a.input, a.node.graph)) for a in layers if a.kind is Kind.DENSE]
+    )

@@ -77,10 +77,10 @@ class Perplexity(Budget):
         for (old, tokens), (new, _) in zip(
             texts_in(kept, inputs), texts_in(outputs, inputs), strict=True
         ):
-            old, new = (side.float().log_softmax(1).clamp(min=-_RUINED) for side in (old, new))
-            new, picked = new.nan_to_num(-_RUINED), (torch.arange(len(tokens)), tokens)
-            sums = (new - old)[picked].sum(), (old.exp() * (old - new)).sum(), -old[picked].sum()
-            change, divergence, loss = (float(one) / (len(tokens) or 1) for one in sums)
+            old, new = (side.float().log_softmax(1).clamp_(min=-_RUINED) for side in (old, new))
+            gaps, picked = new.nan_to_num_(-_RUINED).sub_(old), (torch.arange(len(tokens)), tokens)
+            sums = [gaps[picked].sum(), -old[picked].sum(), -old.exp_().mul_(gaps).sum()]
+            change, loss, divergence = (float(one) / (len(tokens) or 1) for one in sums)
             scores.append((change, len(tokens), divergence, loss))
         return scores
 

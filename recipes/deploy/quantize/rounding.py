@@ -84,20 +84,24 @@ def for_int8_kernels(
     return Rounded(_whole(matrix, scales, feedback, limited), scales, matrix.shape[1])
 
 
-def for_storage(matrix: Tensor, in_blocks: bool = True, feedback: Tensor | None = None) -> Rounded:
+def for_storage(matrix: Tensor, has_blocks: bool = True, feedback: Tensor | None = None) -> Rounded:
     """int8 that is turned back to float. A large weight coarsens only its own block."""
     row = matrix.shape[1]
-    block = next((n for n in range(_STORED_BLOCK, row) if in_blocks and row % n == 0), row)
+    block = next((n for n in range(_STORED_BLOCK, row) if has_blocks and row % n == 0), row)
     blocks = matrix.unflatten(1, (-1, block))
     scales = (blocks.abs().amax(2) / 127).clamp(min=_TINY)
     whole = _whole(matrix, _each(scales, block, row), feedback, lambda x, _: x.clamp(-127, 127))
     return Rounded(whole, scales, block)
 
 
+def in_blocks(matrix: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % INT4_BLOCK))
+    return padded.reshape(len(matrix), -1, INT4_BLOCK)
+
+
 def to_int4(matrix: Tensor, feedback: Tensor | None = None) -> Rounded:
     """A block's largest weight becomes -8, whatever its sign, so that all 16 values are used."""
-    padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % INT4_BLOCK))
-    blocks = padded.unflatten(1, (-1, INT4_BLOCK))
+    blocks = in_blocks(matrix)
     scales = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))[..., 0] / -8
     scales = scales.where(scales.abs() > _TINY, _TINY)
     steps = _each(scales, INT4_BLOCK, matrix.shape[1])

@@ -16,10 +16,10 @@ from ..compare_models import Tensors, axes_of, map_tensors, split_example, types
 from ..onnx_inspect import Summary, Value
 from .repeats import Repeats
 
-BATCH, MOST_READ, MOST_BYTES = 8, 100_000, 4_000_000_000
-"""Reading ends after MOST_READ samples, or three times MOST_BYTES. Of those, a random MOST_BYTES
-are kept, or as many as fit in a third of the free disk."""
-MOST_SEARCHED, _FIRST_READ = 512, 2048
+BATCH, MOST_READ, MOST_SEARCHED = 8, 100_000, 512
+MOST_BYTES, FEWEST_KEPT, FEWEST_READ = 4_000_000_000, 2048, 20_000
+"""Large samples are kept up to MOST_BYTES or a third of the free disk, but FEWEST_KEPT at least.
+They are then drawn at random from the first FEWEST_READ, or three times as many as are kept."""
 _FILLED_IN = ("past_key_values.", "position_ids")
 
 
@@ -155,7 +155,7 @@ class Samples:
         self._stream = _new_batches(examples, summary)
         self._files = (folder / f"{number}.pt" for number in itertools.count())
         self._batches, self._rows, self._bytes = list[Batch](), 0, 0
-        self._read(_FIRST_READ if are_shuffled else MOST_READ)
+        self._read(FEWEST_KEPT if are_shuffled else MOST_READ)
         if not are_shuffled:
             self._draw_from_the_rest()
             # Each place is taken by its binary digits in reverse: 0, 1/2, 1/4, 3/4, ...
@@ -168,16 +168,16 @@ class Samples:
         return Batch(file, is_new)
 
     def _read(self, rows: float) -> None:
-        while self._rows < rows and self._bytes < self._room and (new := next(self._stream, None)):
+        while self._rows < rows and (self._bytes < self._room or self._rows < FEWEST_KEPT):
+            if not (new := next(self._stream, None)):
+                break
             self._batches.append(batch := self._park(*new))
-            self._rows, self._bytes = (
-                self._rows + batch.rows,
-                self._bytes + batch.file.stat().st_size,
-            )
+            self._rows += batch.rows
+            self._bytes += batch.file.stat().st_size
 
     def _draw_from_the_rest(self) -> None:
         draw, kept = random.Random(0), len(self._batches)
-        most = 3 * kept * MOST_BYTES // (self._bytes or 1)
+        most = kept * max(3, FEWEST_READ // self._rows + 1)
         for count, new in zip(range(kept + 1, most), self._stream, strict=False):
             if (place := draw.randrange(count)) < kept:
                 self._batches[place].file.unlink()

@@ -15,7 +15,7 @@ from torch import Tensor
 from .calibration import Seen
 from .forms import Form
 from .layers import Layer, is_constant, shape_of
-from .rounding import for_int8_kernels, for_storage, to_int4
+from .rounding import INT4_BLOCK, for_int8_kernels, for_storage, in_blocks, to_int4
 
 _SKETCHED_ROWS, _SKETCHED_INPUTS, _OUTLIER = 96, 128, 8
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
@@ -90,6 +90,10 @@ class Sketch:
             if form is Form.ROWS:
                 peaks = ((self._inputs - shift) / factors).abs().amax(1).double()
                 step = step.minimum(peaks.square().mean() * (2 / 255) ** 2)
+        elif form is Form.INT4:  # the runtime rounds each block of an input row to int8
+            peaks = in_blocks(self._inputs / factors).abs().amax(2).double()
+            step = (peaks.square().mean(0) / 127**2).repeat_interleave(INT4_BLOCK)[: len(factors)]
+        if form < Form.STORED_INT8:
             total += ((step / 12 * factors.double() ** 2).minimum(squares) * self.loads).sum()
         return float((total / ((variance * self.loads).sum() + 1e-30)).nan_to_num(1e9, 1e9))
 

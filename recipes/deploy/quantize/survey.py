@@ -1,8 +1,8 @@
 """One pass of the float graph over real samples, and what it shows of each layer."""
 
-import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,34 +43,33 @@ def survey(
     widths = sum(unit[0].size // unit[0].outputs for unit in reading.values())
     most = min(max(_KEPT_NUMBERS // (widths or 1), _FEWEST_ROWS), _MOST_ROWS)
     inputs = {number: Seen(most, calls) for number in reading}
-    values, sessions = list[dict[str, Seen]](), list[Any]()
-    silent: list[set[str]] = []
+    values, sessions, tapped = list[dict[str, Seen]](), list[Any](), set[Any]()
+    ran: set[Any] = {model.graph for model in models}
+
+    def watch_input(number: int, layer: Layer, x: Tensor) -> None:
+        ran.add(layer.node.graph)
+        inputs[number].add_input_of(layer, x)
+
     for part, (file, model) in enumerate(zip(files, models, strict=True)):
-        readers = collections.defaultdict[str, dict[int, Layer]](dict)
-        for number, unit in reading.items():
-            for layer in (layer for layer in unit if layer.part == part):
-                readers[str(layer.input.name)][number] = layer
-        convolutions = {a.node for u in reading.values() for a in u if a.kind is Kind.CONVOLUTION}
+        own = [(n, layer) for n, unit in reading.items() for layer in unit if layer.part == part]
+        readers = {(n, layer.input, layer.node.graph): (n, layer) for n, layer in own}.values()
+        convolutions = {layer.node for _, layer in own if layer.kind is Kind.CONVOLUTION}
         rounded = rounded_values(integer_nodes(model, convolutions))
         values.append({str(one.name): Seen(_ROWS_FOR_RANGES, calls) for one in rounded})
-
-        def see(name: str, x: Tensor, part: int = part, readers: Any = readers) -> None:
-            silent[part].discard(name)
-            for number, layer in readers[name].items():
-                inputs[number].add_input_of(layer, x)
-            if name in values[part]:
-                values[part][name].add(x.movedim(1, -1))
-
-        copy, wanted = ir.load(file, "protobuf"), {*readers, *values[part]}
-        used = (v for node in copy.graph.all_nodes() for v in (*node.inputs, *node.outputs) if v)
-        taps = tap(copy, dict.fromkeys(one for one in used if one.name in wanted))
-        silent.append(set(taps.values()))
-        ir.save(copy, tapped := file.with_name(f"tapped.{file.name}"), "protobuf")
-        sessions.append(Tapped(open_session(tapped, Settings(available_cpus())), taps, see))
+        watchers: list[Any] = [partial(watch_input, *reader) for reader in readers]
+        watchers += [seen.add_image for seen in values[part].values()]
+        copy = ir.load(file, "protobuf")
+        nodes = {node.name: node for node in copy.graph.all_nodes()}
+        named = {v.name: v for node in nodes.values() for v in (*node.inputs, *node.outputs) if v}
+        places = [(named[layer.input.name], nodes[layer.node.name].graph) for _, layer in readers]
+        taps = tap(copy, places + [(named[name], named[name].graph) for name in values[part]])
+        shown = set(taps.values())
+        tapped |= {layer.node.graph for place, (_, layer) in enumerate(readers) if place in shown}
+        ir.save(copy, with_taps := file.with_name(f"tapped.{file.name}"), "protobuf")
+        session = open_session(with_taps, Settings(available_cpus()))
+        sessions.append(Tapped(session, {name: watchers[place] for name, place in taps.items()}))
     run(sessions)
-    layers = (layer for unit in reading.values() for layer in unit)
-    idle = {layer.node.graph for layer in layers if layer.input.name in silent[layer.part]}
-    idle -= {model.graph for model in models}
+    idle = tapped - ran
     return Survey(
         {number: seen for number, seen in inputs.items() if seen.rows},
         [{name: seen for name, seen in own.items() if seen.rows} for own in values],

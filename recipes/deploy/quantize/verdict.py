@@ -24,7 +24,7 @@ LOOKS = 2
 """The unseen samples give this many verdicts at most, and the interval allows for it."""
 _CHEAP_WORK, _MOST_CHEAP_ROWS = 5e11, 10_000
 """Samples are used beyond need while they take no more multiplications than this."""
-_SURE, _MORE = 0.995, 4
+_NEARLY, _MORE = 0.98, 4
 
 
 def _interface_fault(summary: Summary, file: Path, example: Tensors) -> str | None:
@@ -92,7 +92,8 @@ class Verdict:
     def _rows_for(self, candidate: Candidate) -> int:
         """Settled before any unseen sample is scored, so that stopping favours no outcome."""
         rows, most = self._bench.budget.fewest_samples, self._search.rows
-        while rows < most and candidate.outlook and candidate.outlook.chance(rows) < _SURE:
+        enough = _NEARLY * self._search.chance(candidate)
+        while rows < most and candidate.outlook and candidate.outlook.chance(rows) < enough:
             rows = math.ceil(rows * 1.1)
         return max(min(rows, most), min(self._shop.affordable(_CHEAP_WORK), _MOST_CHEAP_ROWS))
 
@@ -100,7 +101,10 @@ class Verdict:
         """Raises RuntimeError if the candidate fails on a sample."""
         bench, batches = self._bench, self._bench.samples.unseen(rows)
         bench.tell(f"scoring it on {rows_in(batches):,} samples that the search never saw")
-        scores = bench.scores(Runner.open(candidate.graphs, bench.calls), batches)
+        known = next((look for look in self.looks if look.candidate is candidate), None)
+        new = batches[len(bench.samples.unseen(known.rows)) :] if known else batches
+        scores = bench.scores(Runner.open(candidate.graphs, bench.calls), new)
+        scores += known.scores if known else []
         self.looks.append(Look(candidate, scores, rows_in(batches), bench.budget.is_met(scores)))
         return self.looks[-1].passes
 
@@ -110,7 +114,11 @@ class Verdict:
         for times in (2, _MORE, _MORE**2):
             if math.prod(one.chance(look.rows * times) for one in forecasts) >= SAFE:
                 rows = rows_in(self._bench.samples.unseen(look.rows * times))
-                return rows * (math.prod(one.chance(rows) for one in forecasts) >= SAFE - 0.1)
+                return (
+                    rows
+                    * (rows > look.rows)
+                    * (math.prod(one.chance(rows) for one in forecasts) >= SAFE - 0.1)
+                )
         return 0
 
     def _loss(self, candidate: Candidate) -> str | None:

@@ -1,6 +1,7 @@
 """The search, its proof and its explanations. The goal is size, or the clock is the test's own."""
 
 import errno
+import itertools
 import shutil
 from types import SimpleNamespace
 
@@ -11,17 +12,21 @@ import torch
 from torch import nn
 
 from torchbook.recipes.deploy.compare_models import OnnxFile, RunError
-from torchbook.recipes.deploy.onnx_export import quietly
+from torchbook.recipes.deploy.onnx_export import quietly, saving
+from torchbook.recipes.deploy.ort_threads import Timing
 from torchbook.recipes.deploy.quantize import (
+    Accuracy,
     Agreement,
     Cosine,
     Metric,
-    methods,
-    pipeline,
+    damage,
+    hold_to_budget,
     quantize,
     search,
     source_lines,
+    workshop,
 )
+from torchbook.recipes.deploy.quantize.forms import Form
 
 CENTRES = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
 
@@ -76,11 +81,12 @@ def clock(monkeypatch):
     """Sets the speed-up of each kind of file, known by an operator that only it has."""
 
     def set_speeds(**speeds):
-        def speedup(self, runner, batch, rounds):
-            kinds = {node.op_type for node in onnx.load(runner._session._model_path).graph.node}
-            return (max((speeds[kind] for kind in kinds & {*speeds}), default=0.5),) * 3
+        def speed(self, files, rows, carefully=False):
+            kinds = {node.op_type for node in onnx.load(files[0]).graph.node}
+            found = max((speeds[kind] for kind in kinds & {*speeds}), default=0.5)
+            return workshop.Speed(found, found)
 
-        monkeypatch.setattr(search.Search, "speedup", speedup)
+        monkeypatch.setattr(workshop.Workshop, "speed", speed)
 
     set_speeds()
     return set_speeds
@@ -94,40 +100,87 @@ def agreement_on_fresh_data(first, second):
 
 def test_a_verified_file_is_small_and_meets_its_budget_on_fresh_data(healthy, tmp_path, clock):
     report = quantize(healthy, loader(), tmp_path / "q.onnx", goal="size")
-    assert (report.verdict, report.budget) == ("verified", "agreement of at least 0.98"), report
-    assert report.size_ratio == report.files[0].stat().st_size / healthy.stat().st_size < 0.3
-    assert report.interval[0] >= 0.98 and 380 < report.samples < 420
-    assert agreement_on_fresh_data(healthy, report.files[0]) >= 0.98
+    assert report.budget == "a loss of at most 1 point of accuracy, by the labels"
+    assert "accuracy goes from 100.0% to 100.0% (a loss of at most 0.7" in str(report)
+    assert report.size_ratio == report.files[0].stat().st_size / healthy.stat().st_size < 0.25
+    assert report.interval[0] >= -0.01 and 500 < report.samples < 540
+    assert agreement_on_fresh_data(healthy, report.files[0]) >= 0.99
     assert list(tmp_path.iterdir()) == report.files
 
 
-def test_an_outlier_layer_is_kept_in_float_and_named(tmp_path, clock):
+def test_an_outlier_is_smoothed_away_and_named(tmp_path, clock):
     clock(MatMulInteger=2)
     model = Net(outlier=3000)
     file, locate = exported(model, tmp_path / "m.onnx"), source_lines(model, CENTRES)
     report = quantize(file, loader(), tmp_path / "q.onnx", goal="speed", locate=locate)
-    assert report.trials[0].score < 0.8
-    (kept,) = report.kept_float
-    assert (kept.module, kept.file) == ("blocks.1.0", __file__)
-    assert kept.line == Net.forward.__code__.co_firstlineno + 1
-    assert f"input channel {model.loud} is an outlier" in kept.why
-    assert agreement_on_fresh_data(file, report.files[0]) >= 0.98
+    assert (report.method, report.kept_float) == ("dynamic int8", []), report
+    for told in (report.smoothed[0], *report.findings):
+        assert (told.module, told.file) == ("blocks.1.0", __file__)
+        assert told.line == Net.forward.__code__.co_firstlineno + 1
+        assert f"input channel {model.loud} is an outlier" in str(told)
+    assert [finding.id for finding in report.findings] == ["quantize-outlier"]
+    assert agreement_on_fresh_data(file, report.files[0]) >= 0.99
 
 
-def test_the_outlier_is_named_even_where_another_method_avoids_it(tmp_path, clock):
-    report = quantize(exported(Net(300), tmp_path / "m.onnx"), loader(), tmp_path / "q.onnx")
-    assert report.verdict == "verified", report
+def test_a_harmless_outlier_is_not_said_to_ruin_anything(tmp_path, clock):
+    report = quantize(exported(Net(12), tmp_path / "m.onnx"), loader(), tmp_path / "q.onnx")
+    assert (report.verdict, report.findings) == ("verified", []), report
     assert "smallest" in report.notes[0]
-    assert [one.module for one in report.findings + report.kept_float] == ["blocks.1.0"]
 
 
-def test_an_overflow_of_float16_is_explained(tmp_path, clock):
-    clock(Cast=2, MatMulInteger=0)
-    with pytest.MonkeyPatch.context() as patch:
-        every = methods.methods_for
-        patch.setitem(quantize.__globals__, "methods_for", lambda *given: every(*given)[-1:])
-        report = quantize(exported(Net(1e6), tmp_path / "m.onnx"), loader(), tmp_path / "q.onnx")
-    assert any("float16 overflows" in kept.why for kept in report.kept_float), report
+class Fragile(nn.Module):
+    """`fine` is large and harmless. The answer is a small difference in the outputs of `touchy`."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.touchy = nn.Linear(32, 32)
+        self.touchy.weight.data[16:] = self.touchy.weight.data[:16] + torch.randn(16, 32) / 300
+        self.touchy.bias.data[16:] = self.touchy.bias.data[:16]
+        self.fine = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 256))
+
+    def forward(self, x):
+        first, second = self.touchy(x).chunk(2, 1)
+        return self.fine((first - second) * 100)
+
+
+def test_only_the_layer_that_nothing_repairs_retreats(tmp_path, clock):
+    clock(MatMulInteger=2)
+    file = exported(model := Fragile(), tmp_path / "m.onnx")
+    report = quantize(file, [data(2000)[0]], tmp_path / "q.onnx", budget=Cosine(0.997))
+    assert [layer.module for layer in report.kept_float] == ["touchy"], report
+    assert report.trials[0].outcome == search.MISSES and report.size_ratio < 0.32
+    x = data(500, seed=7)[0]
+    assert (
+        torch.cosine_similarity(OnnxFile(report.files[0])({"x": x})["y"], model(x)).mean() > 0.997
+    )
+
+
+@pytest.mark.parametrize("units", [5, 40, 1000])
+def test_ranking_takes_a_fixed_number_of_runs_and_finds_the_culprit(units):
+    own = dict(enumerate(np.random.default_rng(units).uniform(1, 2, units)))
+    true = own | {3: 1e5}
+    own[3], runs = 2.5, []
+
+    def distance(plan):
+        runs.append(plan)
+        return sum(true[number] for number, form in enumerate(plan) if form is Form.INT8)
+
+    found = damage.damage_of((Form.INT8,) * units, own, distance)
+    assert len(runs) == min(units, damage.MOST_RUNS)
+    assert found == pytest.approx({n: one / sum(true.values()) for n, one in true.items()})
+
+
+def test_a_busy_core_does_not_change_the_choice(healthy, tmp_path, monkeypatch):
+    def timings(calls, rounds):
+        """The candidate does half the work, and waits for a core in each of its rounds."""
+        return dict(
+            zip(calls, [Timing((2.0,) * rounds, 2), Timing((9.0,) * rounds, 1)], strict=True)
+        )
+
+    monkeypatch.setattr(workshop, "time_in_turn", timings)
+    report = quantize(healthy, loader(), tmp_path / "q.onnx", threads=1)
+    assert (report.method, report.speedup) == ("dynamic int8", 2), report
 
 
 def test_a_slower_file_is_never_handed_over_and_an_older_one_stays(healthy, tmp_path, clock):
@@ -136,6 +189,19 @@ def test_a_slower_file_is_never_handed_over_and_an_older_one_stays(healthy, tmp_
     assert (report.verdict, report.findings[0].id) == ("refused", "quantize-no-gain")
     assert "Tried dynamic int8" in str(report) and "0.50x the speed" in str(report)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["older"]
+
+
+def test_the_verdict_reads_as_many_samples_as_it_needs(healthy, tmp_path, clock, monkeypatch):
+    monkeypatch.setattr(workshop.Workshop, "affordable", lambda *_: 0)  # as for a heavy model
+    clock(MatMulInteger=2)
+    used = {}
+    for least in (0.98, 0.9985):
+        seeds = itertools.count()
+        endless = (data(64, seed) for seed in seeds)
+        options = {"budget": Agreement(least), "are_shuffled": True}
+        used[least] = quantize(healthy, endless, tmp_path / "q.onnx", **options).samples
+        assert next(seeds) * 64 < 12_000
+    assert used[0.98] < 400 and used[0.9985] > 2460, "3.69 / 0.0015"
 
 
 def lucky_search(file, stage):
@@ -161,23 +227,26 @@ def test_the_verdict_rests_on_samples_that_the_search_never_saw(healthy, tmp_pat
     assert report.score < -0.9 and not report.notes
 
 
-@pytest.mark.parametrize(
-    ("cpu_saturates", "method"), [(False, "dynamic int8"), (True, "dynamic int8, reduced range")]
-)
-def test_a_loser_is_judged_once_and_the_time_limit_is_named(
-    healthy, tmp_path, clock, monkeypatch, cpu_saturates, method
-):
-    monkeypatch.setattr(pipeline, "saturates", lambda _: cpu_saturates)
+def test_a_loser_is_judged_once_and_the_time_limit_is_named(healthy, tmp_path, clock, monkeypatch):
     clock(MatMulInteger=2)
     stage = [""]
 
     def now():
         return np.inf if any("never saw" in message for message in stage) else 0
 
-    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=now))
+    monkeypatch.setattr(workshop, "time", SimpleNamespace(monotonic=now))
     report = quantize(healthy, loader(), tmp_path / "q.onnx", **lucky_search(healthy, stage))
-    assert report.findings[0].cause.count(f"{method} scores") == 1
+    assert report.findings[0].cause.count("dynamic int8 does not pass") == 1
     assert (report.verdict, report.notes) == ("refused", ["The time limit ended the search early."])
+
+
+def test_labels_in_another_order_are_not_trusted(healthy, tmp_path, clock):
+    x, labels = data()
+    report = quantize(healthy, [(x, (labels + 1) % 5)], tmp_path / "q.onnx", are_classes=True)
+    assert report.budget.endswith("estimated without labels") and report.before is None
+    assert (
+        "The labels were not used, as the float model gets only 0% of them right." in report.notes
+    )
 
 
 def test_a_metric_gets_the_labels(healthy, tmp_path, clock):
@@ -186,13 +255,14 @@ def test_a_metric_gets_the_labels(healthy, tmp_path, clock):
 
     report = quantize(healthy, loader(), tmp_path / "q.onnx", budget=Metric(accuracy, 0.02))
     assert (report.verdict, report.budget) == ("verified", "a drop of at most 0.02 in accuracy")
+    assert (report.before, report.after) == (1, 1) and "accuracy goes from 1 to 1" in report.result
 
 
 @pytest.mark.parametrize("examples", [[data(100)], [data(100)] * 9])
 def test_too_few_samples_are_refused_and_repeats_do_not_count(healthy, tmp_path, examples):
     report = quantize(healthy, examples, tmp_path / "q.onnx")
     assert report.findings[0].id == "quantize-too-few"
-    assert "about 28" in report.findings[0].cause
+    assert "about 43" in report.findings[0].cause
 
 
 def test_the_time_limit_ends_the_search(healthy, tmp_path):
@@ -240,21 +310,6 @@ def test_free_axes_and_their_guards_survive(tmp_path, clock, fastest):
         file({"x": x[..., :13]})
 
 
-@pytest.mark.parametrize(("channels", "block"), [(96, 32), (99, 33), (37, 37), (9, 9)])
-def test_a_large_weight_of_a_convolution_coarsens_only_its_own_block(tmp_path, channels, block):
-    torch.manual_seed(0)
-    model, units = nn.Conv1d(channels, 4, 1, bias=False), torch.eye(channels)[:, :, None]
-    weights = model.weight.data[:, :, 0].uniform_(-1, 1)
-    weights[0, 0] = 127
-    source, target = tmp_path / "prepared.onnx", tmp_path / "q.onnx"
-    layers = methods.prepare(exported(model, tmp_path / "m.onnx", units), source)
-    (method,) = (m for m in methods.methods_for(layers, False, False) if "only int8" in m.name)
-    method(source, target, (), None)
-    errors = (OnnxFile(target)({"x": units})["y"][:, :, 0].T - weights).abs().flatten()
-    assert 0.25 < errors[:block].max() <= 0.5
-    assert errors[block:].max() <= 0.5 / 127
-
-
 def test_padding_is_not_judged_and_the_worst_output_decides():
     random = np.random.default_rng(0)
     wanted = {n: torch.tensor(random.normal(size=(2, 3, 4))) for n in ("a", "b")}
@@ -262,13 +317,43 @@ def test_padding_is_not_judged_and_the_worst_output_decides():
     got = {name: tensor.clone() for name, tensor in wanted.items()}
     got["a"][0, 2], got["b"][1] = 99, -got["b"][1]
     assert Cosine().scores(wanted, got, inputs) == [(1, 1), (pytest.approx(-1), 1)]
-    kept = Agreement().keep(wanted, inputs)
-    assert Agreement().scores(kept, got, inputs) == [(1, 2), (0, 3)]
+    assert Agreement().scores(wanted, got, inputs) == [(1, 2), (0, 3)]
 
 
-def test_only_an_x86_without_vnni_gets_a_reduced_range():
-    cpus = [["avx2"], ["avx2", "avx512_vnni"], ["avx2", "avx_vnni"], ["neon"]]
-    assert list(map(methods.saturates, cpus)) == [True, False, False, False]
+def test_a_model_that_is_too_large_for_one_file_comes_out_in_two(tmp_path, clock, monkeypatch):
+    monkeypatch.setattr(saving, "SINGLE_FILE_BYTES", 10_000)
+    files = saving.save(onnx.load(exported(Net(), tmp_path / "one.onnx")), tmp_path / "m.onnx")
+    report = quantize(files[0], loader(), tmp_path / "out" / "q.onnx", goal="size")
+    assert sorted((tmp_path / "out").iterdir()) == report.files and len(report.files) == 2
+    files[1].unlink()
+    assert agreement_on_fresh_data(tmp_path / "one.onnx", report.files[0]) >= 0.99
+
+
+def blurred(folder, noise):
+    model = Net()
+    model.head.weight.data += noise * torch.randn(5, 96, generator=torch.Generator().manual_seed(1))
+    with quietly():  # with other names than the float file's
+        torch.onnx.export(
+            model,
+            (CENTRES,),
+            folder / "b.onnx",
+            dynamo=False,
+            input_names=["a"],
+            dynamic_axes={"a": {0: "batch"}},
+        )
+    return folder / "b.onnx"
+
+
+@pytest.mark.parametrize(
+    ("noise", "count", "verdict"),
+    [(0.001, 600, "same"), (2, 600, "different"), (0.001, 100, "undecided")],
+)
+def test_a_file_from_elsewhere_is_held_to_the_same_budget(healthy, tmp_path, noise, count, verdict):
+    other, (x, labels) = blurred(tmp_path, noise), data(count)
+    held = hold_to_budget(healthy, other, loader(count), budget=Accuracy())
+    (logits,) = OnnxFile(other)({"a": x}).values()
+    assert (held.verdict, held.samples) == (verdict, count), held
+    assert held.after == pytest.approx(float((logits.argmax(1) == labels).float().mean()))
 
 
 def test_a_file_as_the_default_exporter_writes_it_has_its_weights_beside_it(tmp_path, clock):
@@ -312,7 +397,7 @@ def test_a_full_disk_is_not_blamed_on_the_budget(healthy, tmp_path, monkeypatch,
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(methods.Method, "__call__", fail)
+    monkeypatch.setattr(workshop, "build", fail)
     if not isinstance(error, OSError):
         assert quantize(healthy, loader(), tmp_path / "q.onnx").verdict == "refused"
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4096))
