@@ -16,5 +16,5 @@ def test_parameters_take_effect(run_page, tmp_path):
     run_page(
         "quantize",
         model=(f"{tmp_path / 'net.py'}:build", lambda shown: "encoder.layer" not in shown),
-        examples=(str(tmp_path / "data.npz"), "on 320 samples"),
+        examples=(str(tmp_path / "data.npz"), "on 416 samples"),
     )

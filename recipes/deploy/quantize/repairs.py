@@ -16,7 +16,8 @@ from .rounding import Rounded, feedback_of, for_int8_kernels, for_storage, to_in
 from .smoothing import Sketch, best_of, rounded_for, scaler_of
 from .survey import Survey
 
-_WIDEST_FEEDBACK = 8192
+_WIDEST, _INPUTS_PER_ROW = 8192, 8
+"""A wider layer has too few samples to show which of its inputs move together."""
 _LARGEST_BIAS = 2**28
 """In steps. A convolution adds its bias to its sums, in 32 bits."""
 
@@ -143,7 +144,8 @@ class Repairs:
         unit, seen = self.units[number], None if self.plain else self.survey.inputs.get(number)
         shift, divisor = self.smoothing(number, form).shift, 1 if factors is None else factors
         has_bias, feedback = form is not Form.STORED_INT8, None
-        if seen and unit[0].size // unit[0].outputs == seen.mean.numel() <= _WIDEST_FEEDBACK:
+        width = unit[0].size // unit[0].outputs
+        if seen and width == seen.mean.numel() <= min(_WIDEST, _INPUTS_PER_ROW * len(seen.sample)):
             # The mean error is left to the bias, where there is one to correct.
             feedback = feedback_of(((seen.sample - seen.mean * has_bias) / divisor).flatten(1))
         found = {}

@@ -94,7 +94,7 @@ class Search:
                 size = sum(file.stat().st_size for own in candidate.files for file in own)
                 size_ratio = size / shop.bench.parts.bytes
                 trial = replace(
-                    trial, size_ratio=size_ratio, speedup=speed.clock, outcome="no gain"
+                    trial, size_ratio=size_ratio, speedup=speed.clock, outcome="not scored"
                 )
                 candidate = replace(candidate, trial=trial, work=speed.work)
             except OutOfTime:
