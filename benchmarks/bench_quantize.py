@@ -67,7 +67,7 @@ def _fashion(source: Path) -> Task:
     x, labels = labelled_data.fashion("t10k")
     if not source.exists():
         labelled_data.trained(model, *labelled_data.fashion("train"), steps=800)
-        export(model, x[:2], source, dynamic={"input": {0: "batch"}})
+        export(model, x[:2], source, dynamic={"input": {0: "batch"}}, more_examples=[x[:3]])
     batches = [{"input": a, "label": b} for a, b in zip(x.split(8), labels.split(8), strict=True)]
     return Task(source, batches[:625], batches[625:], "accuracy")
 

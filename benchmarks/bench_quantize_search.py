@@ -49,7 +49,7 @@ def _estimate(name: str) -> Iterator[Target]:
         for seed in range(20):
             torch.manual_seed(seed)
             for weight in (twin := copy.deepcopy(model)).parameters():
-                weight += noise * weight.std() * torch.randn_like(weight)
+                weight.add_(noise * weight.std() * torch.randn_like(weight))
             yield twin(test) * factor
 
     def loss(noise: float) -> float:
@@ -86,7 +86,13 @@ def _search_seconds(blocks: int, folder: Path) -> float:
     """int4 misses this budget at any depth, so the layers are ranked."""
     torch.manual_seed(0)
     x, model = torch.randn(1600, 16, 128), nn.Sequential(*(_Block() for _ in range(blocks)))
-    export(model.eval(), x[:2], folder / "float.onnx", dynamic={"input": {0: "batch"}})
+    export(
+        model.eval(),
+        x[:2],
+        folder / "float.onnx",
+        dynamic={"input": {0: "batch"}},
+        more_examples=[x[:3]],
+    )
     start = time.perf_counter()
     report = quantize(
         folder / "float.onnx", x.split(8), folder / "q.onnx", goal="size", budget=Cosine(0.997)

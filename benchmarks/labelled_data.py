@@ -25,7 +25,7 @@ def photographs() -> list[tuple[Image.Image, int]]:
 
 def sentences() -> list[tuple[str, int]]:
     """Product reviews and tweets that are clearly for or against."""
-    found = {}
+    found: dict[str, int] = {}
     for name in ("amazonReviewSnippets", "tweets"):
         text = Path(os.environ["SENTENCES"], f"{name}_GroundTruth.txt").read_text("utf-8")
         rows = (line.split("\t", 2) for line in text.splitlines() if line.count("\t") > 1)

@@ -59,7 +59,7 @@ def rivals(
 ) -> Iterator[tuple[str, str, Callable[[Path], None]]]:
     """A tool, one of its settings, and what writes the file. All have a scale for each channel."""
     quantization.quant_pre_process(source, ready := folder / "ready.onnx", skip_symbolic_shape=True)
-    layers = {"op_types_to_quantize": ["MatMul", "Gemm", "Gather"]} if is_transformer else {}
+    layers: Any = {"op_types_to_quantize": ["MatMul", "Gemm", "Gather"]} if is_transformer else {}
     for weights, options in _WEIGHTS.items():
         if is_transformer:
             dynamic = partial(quantization.quantize_dynamic, ready, per_channel=True, **options)

@@ -181,10 +181,8 @@ class _Building(Editor):
     def _through_bytes(
         self, near: ir.Node, value: ir.Value, scale: float, zero: int, is_pooled: bool = False
     ) -> ir.Value:
-        step, start = (
-            self.constant(np.float32(scale)),
-            self.constant(np.uint8(zero), ("zero", zero)),
-        )
+        step = self.constant(np.float32(scale))
+        start = self.constant(np.uint8(zero), ("zero", zero))
         if is_pooled:  # or the runtime would move the rounding up, and pool bytes in a slow layout
             doubled = self.add(near, "Mul", value, np.float32(2))
             whole = self.add(near, "QuantizeLinear", doubled, np.float32(2 * scale), start)

@@ -67,9 +67,8 @@ class Seen:
         windows, kernel = x, shape_of(layer.weight)[2:]
         gaps = layer.node.attributes.get_ints("dilations") or [1] * len(kernel)
         spans = [gap * (size - 1) + 1 for size, gap in zip(kernel, gaps, strict=True)]
-        if any(layer.node.attributes.get_ints("pads") or ()) or layer.node.attributes.get_string(
-            "auto_pad", ""
-        ).startswith("SAME"):
+        is_same = layer.node.attributes.get_string("auto_pad", "").startswith("SAME")
+        if is_same or any(layer.node.attributes.get_ints("pads") or ()):
             windows = torch.nn.functional.pad(x, [n // 2 for n in spans[::-1] for _ in "lr"])
         for axis, (span, gap) in enumerate(zip(spans, gaps, strict=True), 2):
             windows = windows.unfold(axis, span, 1)[..., ::gap]

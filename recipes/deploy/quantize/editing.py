@@ -13,14 +13,15 @@ class Editor:
     """Adds nodes and constants. `tidy` puts them in order, and drops what they replace."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.model, self._numbers = model, itertools.count()
+        names = (f"q.{number}" for number in itertools.count())
+        self.model, self._names = model, (n for n in names if n not in model.graph.initializers)
         self._shared: dict[Hashable, ir.Value] = {}
 
     def constant(self, numbers: Any, key: Hashable = None) -> ir.Value:
         """Constants with one `key` are stored once."""
         if key is None or key not in self._shared:
             numbers = numbers.contiguous().numpy() if isinstance(numbers, Tensor) else numbers
-            tensor = ir.tensor(np.asarray(numbers), name=f"q.{next(self._numbers)}")
+            tensor = ir.tensor(np.asarray(numbers), name=next(self._names))
             self._shared[key] = ir.Value(name=tensor.name, const_value=tensor)
             self.model.graph.register_initializer(self._shared[key])
         return self._shared[key]
@@ -31,7 +32,7 @@ class Editor:
         """The output of a new node in the graph of `near`, or all its `outputs`."""
         assert near.graph is not None
         inputs = tuple(x if isinstance(x, ir.Value) else self.constant(x) for x in inputs)
-        made = [ir.Value(name=f"q.{next(self._numbers)}") for _ in range(outputs)]
+        made = [ir.Value(name=next(self._names)) for _ in range(outputs)]
         near.graph.insert_before(
             near, ir.node(operation, inputs, more, outputs=made, name=made[0].name)
         )

@@ -80,16 +80,16 @@ def _choose(search: Search, verdict: Verdict, goal: str | None) -> tuple[Candida
     return None
 
 
-def _passed_over(search: Search, chosen: Candidate, goal: str) -> list[str]:
+def _passed_over(search: Search, verdict: Verdict, chosen: Candidate, goal: str) -> list[str]:
     """A clearly better file that seems to meet the budget, where the samples cannot show that."""
     least, counts = 1.1 * max(search.merit(chosen, goal), 1), [1000 * 2**n for n in range(6)]
+    is_met = search.shop.bench.budget.is_met
+    missed = [look.candidate.plan for look in verdict.looks if not is_met(look.scores, 16)]
     for one in sorted(search.built.values(), key=lambda one: -search.merit(one, goal)):
         rows = next((n for n in counts if one.outlook and one.outlook.chance(n) >= SAFE), 0)
-        if search.merit(one, goal) > least and rows > search.rows:
+        if search.merit(one, goal) > least and rows > search.rows and one.plan not in missed:
             gain = f"{one.trial.size_ratio:.2f}x the size and {one.trial.speedup:.2f}x the speed"
-            return [
-                f"With about {rows:,} samples, {one.trial.name} would probably pass, at {gain}."
-            ]
+            return [f"With about {rows:,} samples, a file of {gain} would probably pass."]
     return []
 
 
@@ -106,9 +106,9 @@ def _report(search: Search, goal: str | None, locate: Locate | None) -> Report:
     explaining, late = Explaining(search, locate), ["The time limit ended the search early."]
     kept = explaining.kept(chosen[0]) if chosen else []
     findings = [
-        _finding("quantize-outlier", *culprit)
-        for culprit in filter(None, [explaining.culprit()])
-        if culprit[1].module not in {layer.module for layer in kept}
+        _finding("quantize-outlier", cause + ". This file avoids that" * bool(chosen), place)
+        for cause, place in filter(None, [explaining.culprit()])
+        if place.module not in {layer.module for layer in kept}
     ]
     if not chosen:  # with no loser, the finding itself names the time limit
         notes = late * (search.ran_out_of_time and bool(verdict.losses))
@@ -116,7 +116,7 @@ def _report(search: Search, goal: str | None, locate: Locate | None) -> Report:
     candidate, aim = chosen
     notes = ["No faster file was shown to meet the budget, so this is the smallest that was."]
     notes = notes * (not goal and aim == "size") + late * search.ran_out_of_time
-    notes += _passed_over(search, candidate, goal or "speed") + runtime_notes(candidate)
+    notes += _passed_over(search, verdict, candidate, goal or "speed") + runtime_notes(candidate)
     if not search.shop.repairs.portable and any(form.is_integer for form in candidate.plan):
         notes.append("The file is made for this CPU, and may be wrong on an x86 without VNNI.")
     return replace(

@@ -94,7 +94,9 @@ class Report:
             single = f", and {one:.2f}x at batch 1" if (one := self.speedup_at_batch_1) else ""
             lines.append(f"Size: {self.size_ratio:.2f}x. Speed: {self.speedup:.2f}x{single}.")
         lines += [f"Measured on: {self.machine}."] * bool(self.machine)
-        more = f" So were {len(self.smoothed) - 1} more layers with outliers." * (len(self.smoothed) > 1)
+        more = f" So were {len(self.smoothed) - 1} more layers with outliers." * (
+            len(self.smoothed) > 1
+        )
         lines += [f"Smoothed: {layer}.{more}" for layer in self.smoothed[:1]]
         lines += [f"Kept in float: {layer}." for layer in self.kept_float[:_LISTED_LAYERS]]
         if rest := self.kept_float[_LISTED_LAYERS:]:
