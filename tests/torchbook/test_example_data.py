@@ -222,7 +222,7 @@ def test_folders_are_labels_only_if_they_can_be_matched_to_the_classes(tmp_path,
 
 
 def test_a_column_of_class_names_is_the_label_and_all_rows_can_be_read(tmp_path):
-    rows = "".join(f"text {n},{['Cat', 'dog', ''][n % 3]}\n" for n in range(2000))
+    rows = "".join(f"text {n},{['Cat', 'dog', 'unsure'][n % 3]}\n" for n in range(2000))
     (tmp_path / "t.csv").write_text(f"text,label\n{rows}")
     found = labels_by_sample(tmp_path / "t.csv", "texts", PETS, most=1e9)
     assert found == {f"text {n}": [2, 1, -1][n % 3] for n in range(2000)}

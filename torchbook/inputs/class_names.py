@@ -30,13 +30,13 @@ def _plain(name: str) -> str:
 
 
 def numbers_for(names: Collection[str], classes: ClassNames) -> dict[str, int]:
-    """Empty unless each of the `names` belongs to exactly one of the `classes`."""
+    """Of those `names` that belong to exactly one of the `classes`."""
     owners: dict[str, set[int]] = {}
     for number, own in enumerate(classes):
         for name in (part for whole in own for part in (whole, *whole.split(","))):
             owners.setdefault(_plain(name), set()).add(number)
     found = {name: owners.get(_plain(name), set()) for name in names if name.strip()}
-    return {n: min(found[n]) for n in found} if all(len(o) == 1 for o in found.values()) else {}
+    return {name: min(numbers) for name, numbers in found.items() if len(numbers) == 1}
 
 
 def folder_labels(files: Sequence[Path], root: Path, classes: ClassNames) -> dict[Path, int]:
@@ -49,7 +49,8 @@ def folder_labels(files: Sequence[Path], root: Path, classes: ClassNames) -> dic
     if not classes or any(len(parts) < 2 for parts in places.values()):
         return {}
     names = sorted({parts[0] for parts in places.values()})
-    numbers = numbers_for(names, classes)
+    named = numbers_for(names, classes)
+    numbers = named if len(named) == len(names) else {}
     if not numbers and all(name.isdecimal() and int(name) < len(classes) for name in names):
         numbers = {name: int(name) for name in names}
     if not numbers and len(names) == len(classes):

@@ -151,8 +151,9 @@ def _texts_from_table(
         raise InputError(f"a model reads one text or a pair, and not the columns {chosen}.")
     by_text = {tuple(table.text(one, name) for name in chosen): one for one in table.records}
     column = next((name for name in table.names if name.lower() == "label"), None)
-    named = {str(record[column]) for _, record in table.records if column in record}
-    numbers = numbers_for(named, classes)
+    named = [str(record[column]) for _, record in table.records if column in record]
+    numbers = numbers_for({*named}, classes)
+    numbers = numbers if sum(word in numbers for word in named) > len(named) / 2 else {}
     for batch in _drawn(list(filter(all, by_text)), table.path, "texts", most):
         inputs = preprocess([texts if texts[1:] else texts[0] for texts in batch])
         records = [by_text[texts] for texts in batch]
