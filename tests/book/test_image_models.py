@@ -78,8 +78,8 @@ def test_compare_sees_an_edit_of_the_vision_encoder(exported, tmp_path):
 
 def test_a_check_and_quantising_are_refused_before_the_work(exported, tmp_path):
     pretrained, folder, _ = exported
-    job = dict.fromkeys(["ranges", "state", "exporters", "time_limit", "dynamic", "metric"])
-    job |= {"min_agreement": None, "min_cosine": None, "dtype": "float32"}
+    job = dict.fromkeys(["ranges", "state", "exporters", "time_limit", "dynamic", "examples"])
+    job |= {"budget": {}, "dtype": "float32"}
     job |= {name: str(tmp_path / name) for name in ("output", "scratch", "check")}
     by_name = f"hf:{pretrained.model.name_or_path}"
     for worker, model, words in (

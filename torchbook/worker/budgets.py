@@ -62,7 +62,15 @@ class Original:
     @classmethod
     def load(cls, spec: str, job: Job, tell: Tell) -> Self:
         if not is_model_spec(spec):
-            return cls(Path(spec).expanduser(), None, job["examples"], tell)
+            from torchbook.recipes.deploy.onnx_inspect import summarize
+
+            original = cls(Path(spec).expanduser(), None, job["examples"], tell)
+            inputs = {one.name for one in summarize(original.first_file).require_usable().inputs}
+            if {"inputs_embeds", "past_key_values.0.key"} <= inputs:
+                raise UsageError(
+                    "a decoder that takes embeddings cannot be quantised; its encoder can."
+                )
+            return original
         loaded = load_pretrained(spec, progress=lambda message: tell(None, message))
         if loaded.files[1:] and _ENCODER not in loaded.files:
             raise UsageError(f"this model cannot be quantised whole; its {loaded.files[0]} can.")
