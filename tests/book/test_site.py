@@ -26,6 +26,7 @@ from torchbook.content.records import records_of
 from torchbook.content.search import WEAK, search
 from torchbook.content.terms import stem, words_in
 from torchbook.why import explain
+from torchbook.why.answers import general_situations
 from torchbook.why.guesses import Guesses, guess
 from torchbook.why.store import causes
 
@@ -186,7 +187,9 @@ def test_each_cause_has_an_address_with_its_message_and_both_programs(markup):
         text = markup[f"causes/{id}.html"]
         title = html.unescape(re.findall("<title>(.*?)</title>", text)[0])
         assert title == " ".join(f"{cause.symptom or id} - Torchbook".split())
-        assert all(" ".join(one.fix.split()) in words(text) for one in cause.situations), id
+        assert all(" ".join(one.fix.split()) in words(text) for one in general_situations(cause)), (
+            id
+        )
         assert listings(text) == [one.strip() for one in (cause.broken, cause.fixed) if one], id
         assert f'/{id}.html"' in markup["causes/index.html"]
 
@@ -341,12 +344,12 @@ def test_each_page_is_found_by_its_name_and_nonsense_finds_nothing(visit):
 
 RANKINGS = """async (queries) => {
   const { pages } = await import("./_static/search.js");
-  const { guess } = await import("./_static/why/guesses.js");
+  const { guess } = await import("./_static/why/answers.js");
   const topic = ({ address }) => address.match(/(\\w+)\\.html/)[1];
   return JSON.stringify(JSON.parse(queries).map((query) => {
-    const { pages: guessed, heading, check } = guess(query);
+    const { pages: guessed, heading, check, call, frame } = guess(query);
     const ranked = pages.rank(query).map(({ entry, weak }) => [topic(entry), weak]);
-    return [ranked, guessed.map(topic), heading, check];
+    return [ranked, guessed.map(topic), heading, check, call, frame && Object.values(frame)];
   }));
 }"""
 
@@ -360,9 +363,9 @@ def test_the_search_and_the_guesses_rank_as_the_commands_do(visit):
     queries += ["constructor __proto__", "not", "İß 𝒍oss 🚀 ２ 𠀀 naïve", "loss\nnot falling", "卡"]
     found = json.loads(visit("search.html").evaluate(RANKINGS, json.dumps(queries)))
     for query, ours in zip(queries, found, strict=True):
-        guessed, heading, check = guess(query)
+        guessed, *said, frame = guess(query)
         ranked = [[page.topic, weak] for page, weak in search(query, book)]
-        assert ours == [ranked, [page.topic for page in guessed], heading, check], query
+        assert ours == [ranked, [page.topic for page in guessed], *said, frame and [*frame]], query
     assert {ranked[0][1] for ranked, *_ in found if ranked} == {True, False}
 
 

@@ -7,7 +7,7 @@ from tools.site.why_tables import constants
 from torchbook.content.catalogue import Page
 from torchbook.content.ranking import Text
 from torchbook.why import layout
-from torchbook.why.answers import in_general
+from torchbook.why.answers import general_situations, in_general
 from torchbook.why.store import Cause, causes
 
 
@@ -37,7 +37,7 @@ def _cause(cause: Cause, page: Page) -> Document:
     answer = in_general(cause)
     situations = [
         (f"**{literal(one.when)}** " if one.when else "") + literal(one.fix)
-        for one in cause.situations
+        for one in general_situations(cause)
     ]
     evidence = constants(layout)["EVIDENCE"][cause.evidence]
     report = f" [See where it comes from](<{cause.source}>)." if cause.source else ""

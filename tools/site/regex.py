@@ -6,7 +6,7 @@ has a name.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
@@ -18,6 +18,8 @@ _CATEGORIES = {
 }
 _ANCHORS = {
     "AT_BEGINNING": "^",
+    "AT_BEGINNING_STRING": "^",
+    "AT_END_STRING": "$",
     "AT_END": r"(?=\n?$)",
     "AT_BOUNDARY": f"(?:(?<=[{_WORD}])(?![{_WORD}])|(?<![{_WORD}])(?=[{_WORD}]))",
 }
@@ -53,12 +55,20 @@ def _set(items: Items, flags: int) -> str:
     return f"(?:(?!{choices})[^])" if negated else f"(?:{choices})"
 
 
+def _never_skipped(items: Items) -> Iterator[int | None]:
+    for kind, value in items:
+        if kind.name == "SUBPATTERN":
+            yield value[0]
+        if kind.name in ("SUBPATTERN", "ASSERT"):
+            yield from _never_skipped(value[-1])
+
+
 class _Writer:
     def __init__(self, pattern: re.Pattern[str], tree: Items) -> None:
         self.names = {number: f"_{number}" for number in range(1, pattern.groups + 1)}
         self.names |= {number: name for name, number in pattern.groupindex.items()}
         # JavaScript reads a reference to a skipped group as empty, where Python fails.
-        self.never_skipped = {value[0] for kind, value in tree if kind.name == "SUBPATTERN"}
+        self.never_skipped = set(_never_skipped(tree))
         self.possessives = 0
 
     def sequence(self, items: Items, flags: int) -> str:

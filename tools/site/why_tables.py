@@ -1,19 +1,31 @@
-"""The store of causes, and every number and pattern of `torchbook.why`, for static/why to read."""
+"""The store of causes and the rules of `torchbook.why`, for static/why to interpret."""
 
 import re
-import string
 from typing import Any
 
 from tools.site.regex import to_javascript
-from torchbook.why import answers, guesses, haystack, layout, matches, paste, signature, tracebacks
-from torchbook.why.store import Cause, Detail, causes
+from torchbook.why import (
+    excerpts,
+    guesses,
+    haystack,
+    layout,
+    letters,
+    matches,
+    paste,
+    rulebook,
+    signature,
+)
+from torchbook.why.answers import advice, detail_pattern, in_general
+from torchbook.why.store import Cause, Situation, causes
 
-_MODULES = (answers, guesses, haystack, layout, matches, paste, signature, tracebacks)
+_MODULES = (excerpts, guesses, haystack, layout, letters, matches, paste, rulebook, signature)
 
 
 def for_json(value: Any) -> Any:
     """Bytes become a string with one character for each, and a pattern becomes {$regex: ...}."""
     match value:
+        case rulebook.Pattern():
+            return for_json(value.compiled)
         case re.Pattern():
             return {"$regex": to_javascript(value)}
         case bytes():
@@ -31,39 +43,37 @@ def constants(module: Any) -> dict[str, Any]:
     return {name.lstrip("_"): value for name, value in vars(module).items() if name.isupper()}
 
 
-def _detail(detail: Detail) -> dict[str, Any]:
-    says = string.Formatter().parse(detail.says)
-    return {
-        "pattern": re.compile(detail.pattern.replace(" ", r"\s*")),
-        "says": [(words, group) for words, group, _, _ in says],
+def _signature(text: str) -> dict[str, Any]:
+    parsed = signature.Signature.parse(text)
+    return parsed._asdict() | {
+        "spellings": list(map(re.compile, parsed.spellings)),
+        "cuts": parsed.cuts(),
     }
 
 
-def _signature(text: str) -> dict[str, Any]:
-    parsed = signature.Signature.parse(text)
-    return vars(parsed) | {"spellings": list(map(re.compile, parsed.spellings))}
+def _situation(one: Situation) -> dict[str, Any]:
+    sign, unless = (re.compile(rulebook.expanded(p)) if p else None for p in (one.sign, one.unless))
+    return dict(advice=advice(one), sign=sign, unless=unless, only=one.only, within=one.within)
 
 
 def _cause(cause: Cause) -> dict[str, Any]:
-    return cause._asdict() | {
-        "match": list(map(_signature, cause.match)),
-        "weak": list(map(_signature, cause.weak)),
-        "details": list(map(_detail, cause.details)),
-        "situations": [
-            one._asdict() | {"sign": re.compile(one.sign) if one.sign else None}
-            for one in cause.situations
-        ],
+    fields = cause._asdict()
+    signatures = [(text, kind == "weak") for kind in ("match", "weak") for text in fields.pop(kind)]
+    return fields | {
+        "signatures": [(_signature(text), is_weak) for text, is_weak in signatures],
+        "details": [{"pattern": detail_pattern(one), "says": one.says} for one in cause.details],
+        "situations": list(map(_situation, cause.situations)),
+        "fixes": in_general(cause).fixes,
     }
 
 
 def why_tables() -> Any:
     tables = {module.__name__.rpartition(".")[2]: constants(module) for module in _MODULES}
-    tables["guesses"]["SAYS_NOTHING"] = re.compile(guesses._SAYS_NOTHING)
-    tables["tracebacks"]["FRAMES"] = [re.compile(one, re.M) for one in tracebacks._FRAMES]
-    tables["tracebacks"]["LIBRARY"] = re.compile(tracebacks._LIBRARY, re.IGNORECASE)
+    del tables["rulebook"]["TABLES"], tables["paste"]["CLEANING"]
+    tables["rulebook"]["TO_ASCII"] = {chr(a): chr(b) for a, b in rulebook.TO_ASCII.items()}
     lower_case = (c for c in map(chr, range(2**16)) if c == c.lower())
-    text = {
-        "SPACES": re.compile(r"\s+"),
-        "FOLDS": {c: c.casefold() for c in lower_case if c != c.casefold()},
-    }
-    return for_json(tables | {"text": text, "causes": list(map(_cause, causes().values()))})
+    tables["letters"]["FOLDS"] = {c: c.casefold() for c in lower_case if c != c.casefold()}
+    tables["letters"]["KEPT"] = [
+        bytes([byte]).translate(letters.LOOKALIKES, letters.NOT_ALPHANUMERIC) for byte in range(256)
+    ]
+    return for_json(tables | {"causes": list(map(_cause, causes().values()))})

@@ -7,7 +7,7 @@ import sys
 from torchbook.content.catalogue import find_page
 from torchbook.errors import UsageError
 from torchbook.why.answers import Answer, answers_to
-from torchbook.why.layout import as_text, printable
+from torchbook.why.layout import as_text, place_of, printable
 from torchbook.why.logs import Log, read_logs
 
 
@@ -23,6 +23,9 @@ def _refusal(log: Log) -> str:
     from torchbook.why.guesses import guess  # its search would slow every answer down
 
     lines, guesses = ["No known cause matches this."], guess(log.text)
+    if guesses.call:
+        lines += [printable(guesses.call + (":" if guesses.frame else "."))]
+        lines += [f"  {printable(line)}" for line in place_of(guesses.frame)]
     if guesses.pages:
         lines += [f"{guesses.heading}:"]
         lines += [f"  {page.topic}: {page.title.replace('`', '')}" for page in guesses.pages]

@@ -6,8 +6,9 @@ from torchbook.content.catalogue import Page, find_page
 from torchbook.errors import UsageError
 from torchbook.page.output import emit
 from torchbook.why.answers import Answer, answers_to
+from torchbook.why.excerpts import Frame
 from torchbook.why.guesses import guess
-from torchbook.why.layout import EVIDENCE, EXAMPLE, as_text
+from torchbook.why.layout import EVIDENCE, EXAMPLE, as_text, place_of
 
 
 def _link(page: Page) -> str:
@@ -18,6 +19,11 @@ def _code(text: str) -> str:
     return f'<pre style="margin:0 0 1em 1em">{escape(text)}</pre>'
 
 
+def _place(sentence: str, frame: Frame | None) -> str:
+    lines = "\n".join(place_of(frame))
+    return f"<p>{escape(sentence)}:</p>{_code(lines)}" if frame else f"<p>{escape(sentence)}.</p>"
+
+
 def _as_html(answer: Answer) -> str:
     known, frame = answer.known, answer.frame
     parts = [
@@ -25,8 +31,9 @@ def _as_html(answer: Answer) -> str:
         f"<p>{escape(answer.cause)}</p>",
     ]
     if frame:
-        place = f"{frame.file}, line {frame.line}\n{frame.code or ''}"
-        parts.append(f"<p>The last line of your own code in the traceback:</p>{_code(place)}")
+        parts.append(_place("The last line of your own code in the traceback", frame))
+    if answer.installed:
+        parts.append(f"<p>{escape(answer.installed)}</p>")
     parts.append(f"<ol>{''.join(f'<li>{escape(fix)}</li>' for fix in answer.fixes)}</ol>")
     parts.append(f"<p>Read more: {_link(find_page(known.topic))}</p>")
     if known.program:
@@ -45,6 +52,8 @@ def look_up(text: str) -> None:
         plain = "No known cause matches this."
         markup = f"<p>{plain}</p>"
         guesses = guess(text)
+        if guesses.call:
+            markup += _place(guesses.call, guesses.frame)
         if links := "".join(f"<li>{_link(page)}</li>" for page in guesses.pages):
             markup += f"<p>{guesses.heading}:</p><ul>{links}</ul>"
         if guesses.check:

@@ -3,13 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from torchbook.why.excerpts import Frame
+from torchbook.why.facts import PLACEHOLDER, Facts
 from torchbook.why.matches import Match, best_matches
-from torchbook.why.paste import Paste, plain
-from torchbook.why.store import Cause, Detail, causes
-from torchbook.why.tracebacks import Frame, last_own_frame, traceback_above
-
-_MESSAGE = 1000
-"""Characters after the matching line that may still belong to its message."""
+from torchbook.why.paste import Paste
+from torchbook.why.rulebook import READINGS, expanded
+from torchbook.why.store import Cause, Detail, Situation, causes
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,8 @@ class Answer:
     fixes: list[str]
     """The situations that lead to it, each with its fix, the likeliest first."""
     frame: Frame | None = None
+    installed: str | None = None
+    """For two packages that do not fit, their versions on this machine."""
 
     @property
     def id(self) -> str:
@@ -40,6 +41,7 @@ class Answer:
             "fixed": self.known.fixed,
             "source": self.known.source,
             "frame": self.frame and self.frame._asdict(),
+            "installed": self.installed,
         }
 
 
@@ -47,38 +49,62 @@ def _one_line(*parts: str) -> str:
     return " ".join(" ".join(parts).split())
 
 
-def _said(detail: Detail, message: str) -> str:
+def detail_pattern(detail: Detail) -> re.Pattern[str]:
+    return re.compile(detail.pattern.replace(" ", r"\s*"))
+
+
+def _detail(detail: Detail, match: Match) -> str:
     """Nothing, if a line break leaves it open where a number or a name ends."""
-    pattern = re.compile(detail.pattern.replace(" ", r"\s*"))
-    readings = (pattern.search(message.replace("\n", joint)) for joint in ("", " "))
+    readings = (detail_pattern(detail).search(match.value(text)) for text in READINGS["detail"])
     said = {_one_line(detail.says.format(one[0], *one.groups())) for one in readings if one}
     return said.pop() if len(said) == 1 else ""
 
 
+def advice(situation: Situation) -> str:
+    return _one_line(situation.when, situation.fix)
+
+
+def general_situations(cause: Cause) -> list[Situation]:
+    """Those that can be told without a paste to fill them in from."""
+    return [one for one in cause.situations if not PLACEHOLDER.search(advice(one))]
+
+
 def in_general(cause: Cause) -> Answer:
-    fixes = [_one_line(one.when, one.fix) for one in cause.situations]
-    return Answer(cause, _one_line(cause.meaning), fixes)
+    return Answer(cause, _one_line(cause.meaning), list(map(advice, general_situations(cause))))
 
 
-def _answer(match: Match, paste: Paste) -> Answer:
-    cause = match.cause
-    start, end = paste.line_at(match.span.start)
-    message = plain(paste.text[start : end + _MESSAGE])
-    traceback = traceback_above(paste.text, end)
-    meaning = cause.meaning_if_weak if match.is_weak and cause.meaning_if_weak else cause.meaning
-    detail = next(filter(None, (_said(one, message) for one in cause.details)), "")
-    situations = sorted(
-        cause.situations,
-        key=lambda one: not (one.sign and re.search(one.sign, f"{traceback}\n{message}")),
+def _judged(one: Situation, match: Match) -> Facts:
+    found, against = (
+        re.search(expanded(pattern), match.value(one.within)) if pattern else None
+        for pattern in (one.sign, one.unless)
     )
-    fixes = [_one_line(one.when, one.fix) for one in situations]
-    return Answer(cause, _one_line(meaning, detail), fixes, last_own_frame(traceback))
+    words = match.said(advice(one), found.groupdict() if found else {})
+    return Facts(words=words, only=one.only, signed=found, ruled_out=against)
+
+
+def _fixes(match: Match) -> list[str]:
+    judged = (_judged(one, match) for one in match.cause.situations)
+    return [one.words for one in sorted(judged, key=lambda one: one.turn) if one.told]
+
+
+def _installed(match: Match) -> str | None:
+    if not match.drift:
+        return None
+    from torchbook.why.installed import versions  # its imports would slow every answer down
+
+    return versions(match.owner_wheel, match.user_wheel, match.packages_folder)
+
+
+def _answer(match: Match) -> Answer:
+    cause = match.cause
+    meaning = (match.weak and cause.meaning_if_weak) or cause.meaning
+    detail = match.finding or next(filter(None, (_detail(d, match) for d in cause.details)), "")
+    return Answer(cause, _one_line(meaning, detail), _fixes(match), match.frame, _installed(match))
 
 
 def explain(text: str) -> list[Answer]:
     """What the book knows about the errors in a message or a log, best first."""
-    paste = Paste(text)
-    return [_answer(match, paste) for match in best_matches(paste)]
+    return list(map(_answer, best_matches(Paste(text))))
 
 
 def answers_to(text: str) -> list[Answer]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
-from torchbook.why.paste import squeeze, without_digits
+from torchbook.why.letters import squeeze, without_digits
 
 TOLERANT_REGION = 12_000
 """Letters at each end of a paste in which damage is forgiven. A screenshot holds far fewer."""

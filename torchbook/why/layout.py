@@ -4,7 +4,7 @@ import textwrap
 import traceback
 
 from torchbook.why.answers import Answer, explain
-from torchbook.why.tracebacks import Frame
+from torchbook.why.excerpts import Frame
 
 _WIDTH, _MARGIN, _LONGEST_QUOTE = 100, 9, 300
 EVIDENCE = {
@@ -33,7 +33,9 @@ def _wrapped(text: str, mark: str = "") -> list[str]:
     )
 
 
-def _place(frame: Frame) -> list[str]:
+def place_of(frame: Frame | None) -> list[str]:
+    if not frame:
+        return []
     lines = [f"{frame.file}, line {frame.line}", *([f"  {frame.code}"] if frame.code else [])]
     return [line[:_LONGEST_QUOTE] for line in lines]
 
@@ -47,7 +49,8 @@ def as_text(answer: Answer, page: str, *, with_example: bool = True) -> str:
     known, numbered = answer.known, len(answer.fixes) > 1
     fields = {
         "Cause": _wrapped(answer.cause),
-        "Where": _place(answer.frame) if answer.frame else [],
+        "Where": place_of(answer.frame),
+        "Here": _wrapped(answer.installed or ""),
         "Fix": [
             line
             for number, fix in enumerate(answer.fixes, 1)

@@ -2,32 +2,29 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 from torchbook.why.haystack import Haystack, Phrase, Span
-from torchbook.why.paste import without_digits
+from torchbook.why.letters import without_digits
+from torchbook.why.rulebook import Condition, condition
 
 _GAP, _NEAR, _CONTEXT = 120, 200, 4000
 """In letters: between parts, to a phrase that forbids, and to a phrase that is required."""
 _SHORTEST_CUT = 18
 _ERROR, _OPENING, _SHORTEST_REST = Phrase.parse("error").letters, 26, 9
 """An opening such as "RuntimeError: CUDA error:" is common to many errors, and tells nothing."""
-_TEMPLATE = tuple(Phrase.parse(word).letters for word in ("format", "join"))
-"""What follows a message in source code, as in "Missing key(s): {}".format(keys)."""
 _LAST_NAME, _WHOLE_NAME = re.compile(r" '([\w.]+)'`$"), r"(?im)(?<![a-z_]){}(?:[^\w\s.]|\s*$)"
 """By letters alone, "no attribute 'to'" would also be found in "no attribute 'tolist'"."""
-_LINE_BREAK = re.compile(r"[ │]{0,4}\n[ │]{0,12}")
-"""With the walls of a box around the message, and the space that a line's prefix leaves."""
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(NamedTuple):
     parts: tuple[Phrase, ...]
     required: tuple[Phrase, ...]
     forbidden: tuple[Phrase, ...]
     spellings: tuple[str, ...]
     """Regular expressions for what letters alone cannot tell, such as torch from torch_scatter."""
+    conditions: tuple[Condition, ...]
+    """What the rules must find to be true of the match."""
 
     @classmethod
     def parse(cls, text: str) -> "Signature":
@@ -35,12 +32,14 @@ class Signature:
         parts = main.split(" ... ")
         spellings = tuple(one[4:] for one in conditions if one.startswith("re: "))
         spellings += tuple(map(_WHOLE_NAME.format, _LAST_NAME.findall(main)))
-        conditions = [one for one in conditions if not one.startswith("re: ")]
+        facts = tuple(condition(one[4:]) for one in conditions if one.startswith("if: "))
+        conditions = [one for one in conditions if not one.startswith(("re: ", "if: "))]
         signature = cls(
             tuple(Phrase.parse(part, alone=len(parts) + len(spellings) == 1) for part in parts),
             tuple(Phrase.parse(one) for one in conditions if not one.startswith("not: ")),
             tuple(Phrase.parse(one[5:]) for one in conditions if one.startswith("not: ")),
             spellings,
+            facts,
         )
         if not all(phrase.letters for phrase in signature.phrases):
             raise ValueError(f"a part of the signature {text!r} has no letters")
@@ -50,30 +49,33 @@ class Signature:
     def phrases(self) -> tuple[Phrase, ...]:
         return self.parts + self.required + self.forbidden
 
-    @cached_property
-    def _letters(self) -> bytes:
-        return b" ".join(without_digits(part.letters) for part in self.parts)
-
-    def may_be_in(self, paste: Haystack) -> bool:
-        """It rules out most signatures at a fraction of what `whole` and `cut_off` cost."""
-        return paste.letters[-3:] in self._letters or not any(map(paste.lacks, self.parts))
-
     def whole(self, paste: Haystack) -> Iterator[Span]:
-        return (span for span in _chains(self.parts, paste) if self._in_context(span, paste))
+        if not any(map(paste.lacks, self.parts)):
+            yield from (one for one in _chains(self.parts, paste) if self._in_context(one, paste))
 
-    def cut_off(self, paste: Haystack) -> Iterator[Span]:
-        """Matches of which the end of the paste took less than half, and no literal part."""
-        if paste.letters[-3:] not in self._letters:
-            return
+    def cuts(self) -> list[tuple[int, int]]:
+        """Each part in which a paste may end, with the fewest letters that must be left of it.
+
+        The end of a paste may take less than half of a signature, and no literal part.
+        """
         sizes = [len(without_digits(part.letters)) for part in self.parts]
-        needed, end = max(_SHORTEST_CUT, sum(sizes) // 2), len(paste.letters)
+        needed = max(_SHORTEST_CUT, sum(sizes) // 2)
         if (opening := self.parts[0].letters.rfind(_ERROR, 0, _OPENING)) >= 0:
             needed = max(needed, opening + len(_ERROR) + _SHORTEST_REST)
-        for index, part in enumerate(self.parts):
-            if any(later.is_literal for later in self.parts[index + 1 :]):
-                continue
+        return [
+            (index, max(needed - sum(sizes[:index]), 4))
+            for index in range(len(sizes))
+            if not any(later.is_literal for later in self.parts[index + 1 :])
+        ]
+
+    def cut_off(self, paste: Haystack) -> Iterator[Span]:
+        if not any(paste.letters[-3:] in without_digits(part.letters) for part in self.parts):
+            return
+        end = len(paste.letters)
+        for index, least in self.cuts():
+            part = self.parts[index]
             text = paste.with_digits if part.has_digits else paste.letters
-            lengths = range(len(part.letters), max(needed - sum(sizes[:index]), 4) - 1, -1)
+            lengths = range(len(part.letters), least - 1, -1)
             kept = next((n for n in lengths if text.endswith(part.letters[:n])), 0)
             if not kept:
                 continue
@@ -83,10 +85,6 @@ class Signature:
                 if 0 <= end - kept - head.end <= _GAP and self._in_context(span, paste):
                     yield span
 
-    def is_spelt_in(self, message: str) -> bool:
-        readings = {message, message.replace("\n", ""), _LINE_BREAK.sub("", message)}
-        return all(any(re.search(one, text) for text in readings) for one in self.spellings)
-
     def _in_context(self, span: Span, paste: Haystack) -> bool:
         def within(reach: int, phrase: Phrase) -> bool:
             low, high = max(span.start - reach, 0), span.end + reach
@@ -94,10 +92,8 @@ class Signature:
                 return True
             return any(low <= other.start <= high for other in paste.find(phrase))
 
-        return (
-            not paste.letters.startswith(_TEMPLATE, span.end)
-            and all(within(_CONTEXT, phrase) for phrase in self.required)
-            and not any(within(_NEAR, phrase) for phrase in self.forbidden)
+        return all(within(_CONTEXT, phrase) for phrase in self.required) and not any(
+            within(_NEAR, phrase) for phrase in self.forbidden
         )
 
 

@@ -1,4 +1,4 @@
-"""The known causes, read from causes/CHAPTER/TOPIC.toml. docs/causes.md describes the fields."""
+"""The known causes, read from causes/*/*.toml. docs/causes.md describes the fields."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -16,6 +16,12 @@ class Situation(NamedTuple):
     when: str = ""
     sign: str = ""
     """A regular expression. If the traceback has it, this situation is listed first."""
+    only: bool = False
+    """Whether it is left out when the sign is absent."""
+    unless: str = ""
+    """A regular expression. If the traceback has it, this situation is left out."""
+    within: str = "report"
+    """The text of the rules in which both are sought."""
 
 
 class Detail(NamedTuple):
@@ -35,6 +41,8 @@ class Cause(NamedTuple):
     details: Sequence[Detail] = ()
     hides: Sequence[str] = ()
     general: bool = False
+    wraps: bool = False
+    about_versions: bool = False
     any_library: bool = False
     see_also: Sequence[str] = ()
     evidence: str = "finding"
@@ -58,16 +66,17 @@ class Cause(NamedTuple):
 def _cause(id: str, topic: str, entry: dict[str, Any]) -> Cause:
     entry["situations"] = [Situation(**one) for one in entry.get("situations", [])]
     entry["details"] = [Detail(**one) for one in entry.get("details", [])]
-    return Cause(id, topic, **entry)
+    return Cause(id, **{"topic": topic} | entry)
 
 
 def read_causes(folder: Path) -> dict[str, Cause]:
     found: dict[str, Cause] = {}
+    homes: dict[str, Path] = {}
     for path in sorted(folder.glob("*/*.toml")):
         try:
             for id, entry in rtoml.loads(path.read_text("utf-8")).items():
-                if id in found:
-                    raise ValueError(f"{id} is also in {found[id].topic}.toml")
+                if homes.setdefault(id, path) != path:
+                    raise ValueError(f"{id} is also in {homes[id].name}")
                 found[id] = _cause(id, path.stem, entry)
         except (TypeError, ValueError) as error:
             raise TorchbookError(f"{path} is not a file of causes: {error}") from None

@@ -1,8 +1,7 @@
 // What the search page shows. Strings only ever become text nodes, so a paste cannot be markup.
 import { WEAK, bestSection, causes, manual, pages } from "./search.js";
-import { explain } from "./why/answers.js";
-import { guess, isQuestion } from "./why/guesses.js";
-import { tables } from "./why/python.js";
+import { explain, guess } from "./why/answers.js";
+import { tables } from "./why/facts.js";
 
 const [MOST_PAGES, MOST_OTHERS] = [8, 5];
 const KINDS = { manual: "Manual: " };
@@ -18,11 +17,13 @@ function element(tag, properties, ...children) {
 const paragraph = (...children) => element("p", {}, ...children);
 const link = (href, text) => element("a", { href }, text);
 
-function place({ file, line, code }) {
+function place(frame, sentence = "The last line of your own code in the traceback is at") {
+  if (!frame) return [];
+  const { file, line, code } = frame;
   const where = element("code", {}, `${file}, line ${line}`.slice(0, LONGEST_QUOTE));
   return [
-    paragraph("The last line of your own code in the traceback is at ", where, "."),
-    code && element("pre", {}, code.slice(0, LONGEST_QUOTE)),
+    paragraph(`${sentence} `, where, "."),
+    ...(code ? [element("pre", {}, code.slice(0, LONGEST_QUOTE))] : []),
   ];
 }
 
@@ -46,7 +47,7 @@ function answerCard({ known, cause, fixes, frame }, position) {
       link(`causes/${known.id}.html`, known.symptom || known.id),
     ),
     paragraph(cause),
-    ...(frame ? place(frame) : []),
+    ...place(frame),
     element("h3", {}, "The fix"),
     element(fixes.length > 1 ? "ol" : "ul", {}, ...fixes.map((fix) => element("li", {}, fix))),
     ...(known.program && !position ? example(known.program) : []),
@@ -77,11 +78,13 @@ function advice(check) {
 
 export function resultsFor(text) {
   const answers = explain(text).map(answerCard);
-  if (!isQuestion(text)) {
+  const guesses = guess(text);
+  if (!guesses.isQuestion) {
     if (answers.length) return answers;
-    const guesses = guess(text);
+    const { call, frame } = guesses;
     return [
       paragraph("No known cause matches this. Try a few words about what you were doing."),
+      ...(call && !frame ? [paragraph(`${call}.`)] : place(frame, `${call}:`)),
       ...list(guesses.heading, guesses.pages.map((page) => hit(page))),
     ];
   }
@@ -91,7 +94,7 @@ export function resultsFor(text) {
   const withEveryWord = (index) => index.rank(text).filter(({ hasEveryWord }) => hasEveryWord);
   const others = withEveryWord(manual);
   const errors = answers.length ? [] : withEveryWord(causes);
-  const check = !answers.length && guess(text).check;
+  const check = !answers.length && guesses.check;
   const found = [
     ...answers,
     ...list(isWeak ? WEAK : "Pages on this", ranked.map(atSection)),

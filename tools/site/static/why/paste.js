@@ -1,76 +1,81 @@
-// Python's bytes are strings here, with one character for each byte.
-import { casefold, move, splitLines, tables } from "./python.js";
+// A paste, and the parts of it that the rules are given. Python's bytes are strings here.
+import { Facts, tables, through } from "./facts.js";
 
-const { CHUNK, TO_ASCII, FULL_WIDTH, COLOUR, SPELT_OUT, ENTITY, ENVIRONMENT } = tables.paste;
-const { FOREIGN_PUNCTUATION, PREFIXES, LISTING, LOOKALIKES, NOT_ALPHANUMERIC } = tables.paste;
-const KEPT = Array.from(LOOKALIKES, (letter, byte) =>
-  NOT_ALPHANUMERIC.includes(String.fromCharCode(byte)) ? "" : letter,
-);
+const { CLEANING, TO_ASCII, WIDE_RUN } = tables.rulebook;
+const { FOREIGN_PUNCTUATION, KEPT, FOLDS } = tables.letters;
+const { REACH, MESSAGE, LETTERS_BEFORE, LETTERS_AFTER, NEAR } = tables.excerpts;
+const BREAK = "\\n-\\r\\x1c-\\x1e\\x85\\u2028\\u2029";
+const LINE = new RegExp(`(?=[^])([^${BREAK}]{0,${tables.paste.CHUNK}})(?:\\r\\n|[${BREAK}])?`, "g");
+
+export const withoutDigits = (squeezed) => squeezed.replace(/[0-9]+/g, "");
 
 function squeeze(text) {
-  const bytes = new TextEncoder().encode(FOREIGN_PUNCTUATION.replace(casefold(text), ""));
+  const folded = text.toLowerCase().replace(/[^\0-\x7f]/g, (letter) => FOLDS[letter] ?? letter);
+  const bytes = new TextEncoder().encode(FOREIGN_PUNCTUATION.replace(folded, ""));
   return bytes.reduce((kept, byte) => kept + KEPT[byte], "");
 }
 
-function withoutLitter(text) {
-  const toAscii = (run) => Array.from(run, (sign) => TO_ASCII[sign.charCodeAt(0)]).join("");
-  text = FULL_WIDTH.replace(text, toAscii);
-  for (const litter of [COLOUR, SPELT_OUT, ENTITY]) text = litter.replace(text, "");
-  return text.replaceAll("\x1b", "");
-}
-
-function withoutPrefixes(line) {
-  const prefixes = PREFIXES.match(line);
-  return prefixes ? line.slice(prefixes[0].length).replace(/^:/, "") : line;
-}
-
-export function withoutDigits(squeezed) {
-  return squeezed.replace(/[0-9]+/g, "");
-}
-
-export function normalise(text) {
-  const lines = splitLines(ENVIRONMENT.replace(withoutLitter(text), ""));
-  const messages = lines.map(withoutPrefixes).filter((line) => !LISTING.fullmatch(line));
-  return squeeze(messages.join(""));
-}
-
-export function plain(text) {
-  return splitLines(withoutLitter(text)).map(withoutPrefixes).join("\n");
-}
-
-/** Pieces of a text that starts at `start`, after `before` letters, each with its own place. */
-function placed(texts, start, before) {
-  return texts.map((text) => {
-    const normalised = normalise(text);
-    const piece = { text, normalised, start, before };
-    piece.end = start += text.length;
-    piece.after = before += withoutDigits(normalised).length;
-    return piece;
-  });
-}
-
-function* chunks(text) {
-  for (let start = 0; start < text.length; ) {
-    let chunk = text.slice(start, move(text, start, CHUNK));
-    if (start + chunk.length < text.length) {
-      chunk = chunk.slice(0, chunk.lastIndexOf("\n") + 1) || chunk;
-    }
-    yield chunk;
-    start += chunk.length;
-  }
+function cleaned(line, ...stages) {
+  const narrow = WIDE_RUN.replace(line, (run) => Array.from(run, (c) => TO_ASCII[c]).join(""));
+  return through(stages.flatMap((stage) => CLEANING[stage]), narrow);
 }
 
 export class Paste {
   constructor(text) {
-    this.text = text;
-    this.chunks = placed([...chunks(text)], 0, 0);
-    this.normalised = this.chunks.map((chunk) => chunk.normalised).join("");
+    Object.assign(this, { text, normalised: "", letters: "", lines: [] });
+    for (const { 0: whole, 1: line, index } of text.matchAll(LINE)) {
+      const stages = ["litter", "no_evidence", "litter_of_a_line", "no_evidence_in_a_line"];
+      const normalised = squeeze(cleaned(line, ...stages));
+      this.normalised += normalised;
+      this.letters += withoutDigits(normalised);
+      this.lines.push({ bounds: [index, index + whole.length], after: this.letters.length });
+    }
   }
 
   lineAt(letter) {
-    letter = Math.min(letter, this.chunks.at(-1).after - 1);
-    const chunk = this.chunks.find(({ after }) => after > letter);
-    chunk.lines ??= placed(splitLines(chunk.text, true), chunk.start, chunk.before);
-    return chunk.lines.find(({ after }) => after > letter) ?? chunk.lines.at(-1);
+    const line = this.lines.find(({ after }) => after > Math.min(letter, this.letters.length - 1));
+    return this.letters ? line.bounds : [0, this.text.length];
+  }
+
+  plain(start, end) {
+    const lines = this.text.slice(Math.max(start, 0), end).matchAll(LINE);
+    return Array.from(lines, ([, line]) => cleaned(line, "litter", "litter_of_a_line")).join("\n");
+  }
+}
+
+const GIVEN = {
+  bounds: ({ paste, start }) => paste.lineAt(start),
+  line: ({ paste }, [start, end]) => paste.plain(start, end),
+  above: ({ paste }, [, end]) => paste.plain(end - REACH, end),
+  message: ({ paste }, [start, end]) => paste.plain(start, end + MESSAGE),
+  rest: ({ paste }, [, end]) => paste.plain(Math.max(end, paste.text.length - REACH)),
+  near: ({ paste, start, end }) => paste.plain(paste.lineAt(start - NEAR)[0], paste.lineAt(end + NEAR)[1]),
+  letters: ({ paste, start, end }) => paste.letters.slice(Math.max(start - LETTERS_BEFORE, 0), end + LETTERS_AFTER),
+  next_letters: ({ paste, end }) => paste.letters.slice(end, end + NEAR),
+};
+
+export class Excerpts extends Facts {
+  static atEndOf(text) {
+    const paste = new Paste(text.slice(-REACH));
+    return new Excerpts({ paste, start: paste.letters.length, end: paste.letters.length });
+  }
+
+  workOut(name) {
+    return GIVEN[name]?.(this, name !== "bounds" && this.value("bounds")) ?? super.workOut(name);
+  }
+
+  get frame() {
+    const [file, line, code] = ["own_file", "own_line", "own_code"].map((name) => this.value(name));
+    return this.value("own_frame") ? { file, line: Number(line), code: code || null } : null;
+  }
+}
+
+export class Pair extends Facts {
+  workOut(name) {
+    if (name !== "both") return super.workOut(name);
+    const { it, other } = this;
+    const [first, second] = [it, other].map((one) => one.value("bounds")[1]).sort((a, b) => a - b);
+    if (Math.abs(it.start - other.start) > REACH || second - first > REACH) return "";
+    return `${it.paste.plain(first - REACH / 10, first)}\0\n${it.paste.plain(first, second)}`;
   }
 }
