@@ -2,7 +2,9 @@
 
 The programs of a silent bug raise nothing, and run under `audit` instead.
 
-python -m tools.run_causes [ID | TOPIC]... [--json] [--show]
+python -m tools.run_causes [ID | TOPIC]... [--libraries] [--json] [--show]
+
+Causes that need a library of the extra `libraries` run only if named, or with --libraries.
 
 Each program runs in a fork of this process, since importing torch costs more than any of them.
 """
@@ -19,6 +21,7 @@ import signal
 import sys
 import tempfile
 import time
+import tomllib
 import traceback
 import types
 from collections.abc import Iterator, Sequence
@@ -44,7 +47,16 @@ _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "ORT_DISABLE_TELEMETRY": "1",
     "PIP_CONFIG_FILE": os.devnull,
+    "YOLO_AUTOINSTALL": "false",
+    "YOLO_OFFLINE": "true",  # it would send usage data
 }
+_OWN_FOLDERS = ("HF_HOME", "YOLO_CONFIG_DIR")
+_PRELOADED_WITH = {
+    "transformers": ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2"],
+    "trl": ["trl.trainer.sft_trainer"],
+    "diffusers": ["diffusers.pipelines.ddpm.pipeline_ddpm"],
+}
+"""These import their modules on first use, which would be once in each fork."""
 _SECONDS = 120
 
 
@@ -124,10 +136,26 @@ def faults(cause: Cause, broken: Run, fixed: Run) -> Iterator[str]:
         yield f"fixed exits with {fixed.status} and leads to {found}:\n{fixed.output[-1500:]}"
 
 
+def _packages(cause: Cause) -> list[str]:
+    return [need.removeprefix("python:") for need in cause.needs if need.startswith("python:")]
+
+
+def needs_a_library(cause: Cause) -> bool:
+    """Whether it needs a package that `make test` does not install."""
+    project = tomllib.loads(Path(__file__).parents[1].joinpath("pyproject.toml").read_text("utf-8"))
+    extra = project["project"]["optional-dependencies"]["libraries"]
+    return any(one.partition(">=")[0] in _packages(cause) for one in extra)
+
+
 def _check(cause: Cause) -> dict[str, object]:
     assert cause.broken and cause.fixed
     if why := next(filter(None, map(lack, cause.needs)), None):
         return {"not_run": why, "faults": []}
+    if cause.evidence != "audited":
+        for package in set(_packages(cause)) - {"pip"}:
+            for module in _PRELOADED_WITH.get(package, [package]):
+                importlib.import_module(module)
+        gc.freeze()  # or each fork would copy the pages that the collector visits
     start = time.monotonic()
     audited = cause.evidence == "audited"
     broken, fixed = run(cause.broken, audited=audited), run(cause.fixed, audited=audited)
@@ -141,20 +169,31 @@ def _check(cause: Cause) -> dict[str, object]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", metavar="ID|TOPIC", nargs="*", help="default: every cause")
+    parser.add_argument("--libraries", action="store_true", help="those that `make test` leaves out")
     parser.add_argument("--json", action="store_true", help="print every result as JSON")
     parser.add_argument("--show", action="store_true", help="print what each broken program says")
     arguments = parser.parse_args()
     names, executed = set(arguments.names), [one for one in causes().values() if one.program]
     if unknown := names - {name for one in executed for name in (one.id, one.topic)}:
         parser.error(f"no cause with a program has the id or page {', '.join(sorted(unknown))}")
-    os.environ |= _ENVIRONMENT
+    if names:
+        chosen = [one for one in executed if names & {one.id, one.topic}]
+    else:
+        chosen = [one for one in executed if needs_a_library(one) == arguments.libraries]
+    scratch = tempfile.TemporaryDirectory()
+    os.environ |= _ENVIRONMENT | dict.fromkeys(_OWN_FOLDERS, scratch.name)
     with contextlib.suppress(ImportError):
         import_openvino()  # a program's plain import would send telemetry
     for module in _PRELOADED.split():
         importlib.import_module(module)
-    gc.freeze()  # or each fork would copy the pages that the collector visits
-    results = {one.id: _check(one) for one in executed if not names or names & {one.id, one.topic}}
-    failed = [id for id, result in results.items() if result["faults"]]
+    gc.freeze()
+    with scratch:  # those that need no library come first, so that none is imported for them
+        results = {one.id: _check(one) for one in sorted(chosen, key=lambda one: bool(_packages(one)))}
+    failed = [
+        id
+        for id, result in results.items()
+        if result["faults"] or (arguments.libraries and "not_run" in result)
+    ]
     if arguments.json:
         print(json.dumps(results))
     else:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import ROOT, python
-from tools.run_causes import Run, faults, faults_of_audit
+from tools.run_causes import Run, faults, faults_of_audit, needs_a_library
 from torchbook.why.store import causes
 
 OOM = "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB"
@@ -18,7 +18,7 @@ def results():
     return json.loads(run.stdout)
 
 
-@pytest.mark.parametrize("id", [id for id, cause in causes().items() if cause.program])
+@pytest.mark.parametrize("id", [id for id, cause in causes().items() if cause.program and not needs_a_library(cause)])
 def test_broken_and_fixed(id, results):
     if why := results[id].get("not_run"):
         pytest.skip(why)
