@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.ready-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest --nbval -q
 
-.PHONY: lab setup test test-topic test-oldest lint record draft preview bench mutate site
+.PHONY: lab setup test test-topic test-oldest test-libraries lint record draft preview bench mutate site
 
 lab: $(READY)
 	$(BIN)/python -m torchbook lab $(LAB_FLAGS)
@@ -38,6 +38,12 @@ test-oldest:
 	build/oldest/bin/uv pip install --python build/oldest --resolution lowest-direct \
 		--editable '.[cpu,pretrained]' 'pytest>=8.4'
 	build/oldest/bin/python -m pytest -q $(or $(PYTEST_FLAGS),tests/recipes)
+
+# The errors of libraries that the book does not otherwise need, in an environment of their own.
+test-libraries:
+	test -x build/libraries/bin/pip || $(PYTHON) -m venv build/libraries
+	build/libraries/bin/pip install --constraint constraints.txt --editable '.[cpu,dev,libraries]'
+	build/libraries/bin/python -m tools.run_causes --libraries
 
 record: $(READY)
 	$(BIN)/python -m tools.record $(TOPIC)

@@ -65,8 +65,9 @@ def advice(situation: Situation) -> str:
 
 
 def general_situations(cause: Cause) -> list[Situation]:
-    """Those that can be told without a paste to fill them in from."""
-    return [one for one in cause.situations if not PLACEHOLDER.search(advice(one))]
+    """Those that need no paste to fill them in, with the special cases last."""
+    whole = (one for one in cause.situations if not PLACEHOLDER.search(advice(one)))
+    return sorted(whole, key=lambda one: one.only)
 
 
 def in_general(cause: Cause) -> Answer:
