@@ -38,7 +38,8 @@ def doctors_findings():
 
 def test_each_file_belongs_to_a_page():
     files = {(path.parent.name, path.stem) for path in CAUSES.glob("*/*.toml")}
-    assert files and files <= {(page.chapter, page.topic) for page in pages()}
+    of_pages = {file for file in files if file[0] != "libraries"}
+    assert of_pages and of_pages <= {(page.chapter, page.topic) for page in pages()}
 
 
 def test_causes_refer_only_to_what_exists():
@@ -47,7 +48,7 @@ def test_causes_refer_only_to_what_exists():
         assert re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)+", cause.id)
         assert cause.meaning and cause.situations, cause.id
         assert set(cause.hides) <= causes().keys() - {cause.id}, cause.id
-        assert set(cause.see_also) <= topics, cause.id
+        assert {cause.topic, *cause.see_also} <= topics, cause.id
         assert bool(cause.symptom) == bool(cause.match or cause.weak), cause.id
 
 
