@@ -169,7 +169,9 @@ def _check(cause: Cause) -> dict[str, object]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", metavar="ID|TOPIC", nargs="*", help="default: every cause")
-    parser.add_argument("--libraries", action="store_true", help="those that `make test` leaves out")
+    parser.add_argument(
+        "--libraries", action="store_true", help="those that `make test` leaves out"
+    )
     parser.add_argument("--json", action="store_true", help="print every result as JSON")
     parser.add_argument("--show", action="store_true", help="print what each broken program says")
     arguments = parser.parse_args()
@@ -188,7 +190,9 @@ def main() -> int:
         importlib.import_module(module)
     gc.freeze()
     with scratch:  # those that need no library come first, so that none is imported for them
-        results = {one.id: _check(one) for one in sorted(chosen, key=lambda one: bool(_packages(one)))}
+        results = {
+            one.id: _check(one) for one in sorted(chosen, key=lambda one: bool(_packages(one)))
+        }
     failed = [
         id
         for id, result in results.items()

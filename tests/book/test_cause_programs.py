@@ -18,7 +18,9 @@ def results():
     return json.loads(run.stdout)
 
 
-@pytest.mark.parametrize("id", [id for id, cause in causes().items() if cause.program and not needs_a_library(cause)])
+@pytest.mark.parametrize(
+    "id", [id for id, cause in causes().items() if cause.program and not needs_a_library(cause)]
+)
 def test_broken_and_fixed(id, results):
     if why := results[id].get("not_run"):
         pytest.skip(why)

@@ -53,7 +53,13 @@ def _signature(text: str) -> dict[str, Any]:
 
 def _situation(one: Situation) -> dict[str, Any]:
     sign, unless = (re.compile(rulebook.expanded(p)) if p else None for p in (one.sign, one.unless))
-    return dict(advice=advice(one), sign=sign, unless=unless, only=one.only, within=one.within)
+    return {
+        "advice": advice(one),
+        "sign": sign,
+        "unless": unless,
+        "only": one.only,
+        "within": one.within,
+    }
 
 
 def _cause(cause: Cause) -> dict[str, Any]:

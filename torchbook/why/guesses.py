@@ -37,7 +37,7 @@ def guess(text: str) -> Guesses:
     """What rules/unknown.toml makes of a text."""
     asked = Excerpts.at_end_of(text)
     hits = search(asked.query, pages(), forgive_typos=bool(asked.question))[:PAGES]
-    judged = [(page, Facts(text=asked, chapter=page.chapter, weak=weak)) for page, weak in hits]
+    judged = [(page, Facts(text=asked, topic=page.topic, weak=weak)) for page, weak in hits]
     fitting = [(page, facts) for page, facts in judged if facts.page_fits]
     if not fitting:
         return Guesses([], "", "", asked.call, asked.frame)

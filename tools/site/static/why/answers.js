@@ -43,7 +43,7 @@ export function guess(words) {
   const hits = pages.rank(text.value("query"), { forgiveTypos: isQuestion });
   const fitting = hits
     .slice(0, tables.guesses.PAGES)
-    .map(({ entry, weak }) => new Facts({ text, entry, weak, chapter: entry.address.split("/")[0] }))
+    .map(({ entry, weak }) => new Facts({ text, entry, weak, topic: entry.address.split(/[/.]/)[1] }))
     .filter((page) => page.value("page_fits"));
   const [best] = fitting;
   return {
