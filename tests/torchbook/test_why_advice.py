@@ -27,8 +27,8 @@ def keys(missing, unexpected):
 
 def card(name, capability):
     return (
-        f"UserWarning: NVIDIA GeForce {name} with CUDA capability sm_{capability} is not compatible "
-        "with the current PyTorch installation.\nThe current PyTorch install supports CUDA "
+        f"UserWarning: NVIDIA GeForce {name} with CUDA capability sm_{capability} is not "
+        "compatible with the current PyTorch installation.\nThe current PyTorch install supports CUDA "
         f"capabilities sm_70 sm_75.\n{NO_KERNEL}"
     )
 
@@ -102,7 +102,7 @@ def test_a_wrapper_gives_way_to_a_known_error_on_its_line(wrapper, inner, id):
     [
         "jaxlib.xla_extension.XlaRuntimeError: RESOURCE_EXHAUSTED: CUDA out of memory",
         "XlaRuntimeError: INTERNAL: CUDA error: an illegal memory access was encountered",
-        "OSError: (External) CUDA error(209), no kernel image is available for execution on the device",
+        "OSError: (External) CUDA error(209), no kernel image is available for execution",
         "ValueError: (InvalidArgument) The size of tensor a (3) must match the size of tensor b",
     ],
 )
