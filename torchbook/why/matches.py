@@ -29,7 +29,7 @@ class Match(Excerpts):
     def holds(self) -> bool:
         """The checks that cost too much to be made wherever a signature's words are."""
         is_spelt = all(
-            any(re.search(spelling, self.value(text)) for text in READINGS["spelling"])
+            any(re.search(spelling, text) for text in set(map(self.value, READINGS["spelling"])))
             for spelling in self.signature.spellings
         )
         return is_spelt and self.meets(self.signature.conditions) and not self.ignored

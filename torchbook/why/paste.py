@@ -21,12 +21,17 @@ def decode(raw: bytes) -> str:
     return io.TextIOWrapper(io.BytesIO(raw), found["encoding"], "replace").read()
 
 
-def normalise(text: str) -> bytes:
-    """`squeeze`, without litter and without what is no evidence, such as a project's name."""
-    lines = through(CLEANING["no_evidence"], _without_litter(text)).splitlines()
+def _evidence(text: str) -> Iterator[str]:
+    """Each line without litter and without what is no evidence, such as a project's name."""
+    text = "\n".join(text.splitlines())  # or litter between \r and \n would take a line with it
+    lines = through(CLEANING["no_evidence"], _without_litter(text)).split("\n")
     steps = CLEANING["litter_of_a_line"] + CLEANING["no_evidence_in_a_line"]
     messages = {line: through(steps, line) for line in set(lines)}  # a log repeats itself
-    return squeeze("".join(map(messages.__getitem__, lines)))
+    return map(messages.__getitem__, lines)
+
+
+def normalise(text: str) -> bytes:
+    return squeeze("".join(_evidence(text)))
 
 
 def plain(text: str) -> str:
@@ -63,9 +68,9 @@ class Paste:
         if chunk not in self._lines:
             start, end = self._chunks[chunk]
             lines = self.text[start:end].splitlines(keepends=True)
-            sizes = {line: len(without_digits(normalise(line))) for line in set(lines)}
+            sizes = (len(without_digits(squeeze(one))) for one in _evidence(self.text[start:end]))
             self._lines[chunk] = (
-                list(itertools.accumulate(map(sizes.__getitem__, lines))),
+                list(itertools.accumulate(sizes)),
                 list(itertools.accumulate(map(len, lines), initial=start)),
             )
         letters, offsets = self._lines[chunk]
