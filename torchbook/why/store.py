@@ -66,7 +66,8 @@ class Cause(NamedTuple):
 def _cause(id: str, topic: str, entry: dict[str, Any]) -> Cause:
     entry["situations"] = [Situation(**one) for one in entry.get("situations", [])]
     entry["details"] = [Detail(**one) for one in entry.get("details", [])]
-    return Cause(id, **{"topic": topic} | entry)
+    entry.setdefault("topic", topic)
+    return Cause(id, **entry)
 
 
 def read_causes(folder: Path) -> dict[str, Cause]:
