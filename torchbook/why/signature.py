@@ -15,6 +15,8 @@ _ERROR, _OPENING, _SHORTEST_REST = Phrase.parse("error").letters, 26, 9
 """An opening such as "RuntimeError: CUDA error:" is common to many errors, and tells nothing."""
 _LAST_NAME, _WHOLE_NAME = re.compile(r" '([\w.]+)'`$"), r"(?im)(?<![a-z_]){}(?:[^\w\s.]|\s*$)"
 """By letters alone, "no attribute 'to'" would also be found in "no attribute 'tolist'"."""
+_OPEN_NAME = re.compile(r" '(\w+)`$")
+"""This one may go on, but a shorter name is not it, cut off."""
 
 
 class Signature(NamedTuple):
@@ -32,6 +34,7 @@ class Signature(NamedTuple):
         parts = main.split(" ... ")
         spellings = tuple(one[4:] for one in conditions if one.startswith("re: "))
         spellings += tuple(map(_WHOLE_NAME.format, _LAST_NAME.findall(main)))
+        spellings += tuple(f"(?i){name}" for name in _OPEN_NAME.findall(main))
         facts = tuple(condition(one[4:]) for one in conditions if one.startswith("if: "))
         conditions = [one for one in conditions if not one.startswith(("re: ", "if: "))]
         signature = cls(
