@@ -28,8 +28,8 @@ def keys(missing, unexpected):
 def card(name, capability):
     return (
         f"UserWarning: NVIDIA GeForce {name} with CUDA capability sm_{capability} is not "
-        "compatible with the current PyTorch installation.\nThe current PyTorch install supports CUDA "
-        f"capabilities sm_70 sm_75.\n{NO_KERNEL}"
+        "compatible with the current PyTorch installation.\nThe current PyTorch install supports "
+        f"CUDA capabilities sm_70 sm_75.\n{NO_KERNEL}"
     )
 
 
