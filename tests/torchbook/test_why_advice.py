@@ -33,6 +33,20 @@ def card(name, capability):
     )
 
 
+def bce(prediction, target):
+    return (
+        f"ValueError: Target size (torch.Size([{target}])) must be the same as input size "
+        f"(torch.Size([{prediction}]))"
+    )
+
+
+def sizes(a, b, axis):
+    return (
+        f"RuntimeError: The size of tensor a ({a}) must match the size of tensor b ({b}) "
+        f"at non-singleton dimension {axis}"
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -52,6 +66,17 @@ def card(name, capability):
         ("Could not load library libcudnn_ops_infer.so.8. Error: libcudnn_ops", "cu12==8.*"),
         ("TypeError: len() of a 0-d tensor", "squeeze"),
         ("AttributeError: module 'torch' has no attribute 'float8_e4m3fn'", "torch to 2.3"),
+        (bce("4, 1", "4"), "unsqueeze(1)"),
+        (bce("4, 3", "4, 1"), "CrossEntropyLoss"),
+        (bce("4, 1, 32, 32", "4, 1, 64, 64"), "another height and width"),
+        (sizes(32, 5, axis=0), "fixes a batch size"),
+        (sizes(32, 31, axis=2), "stride"),
+        ("RuntimeError: expected device cuda:1 but got device cuda:0", "several GPUs"),
+        ("RuntimeError: a Tensor with 2 elements cannot be converted to Scalar", ".mean()"),
+        ("Fatal error: QLinearAdd is not a registered function/op", "Upgrade ONNX Runtime"),
+        ("Could not run 'a::b' with arguments from the 'XLA' backend", "extension"),
+        ("Could not export Python function call 'SwishImplementation'", "nn.SiLU"),
+        ("Could not export Python function call '_forward'", "torch.jit.ignore"),
     ],
 )
 def test_the_first_advice(text, words):
