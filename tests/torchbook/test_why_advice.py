@@ -10,7 +10,7 @@ from torchbook.why.answers import advice, in_general
 from torchbook.why.excerpts import Excerpts, Pair
 from torchbook.why.facts import PLACEHOLDER
 from torchbook.why.matches import Match, signatures
-from torchbook.why.rulebook import DEFINITIONS, expanded
+from torchbook.why.rulebook import _TABLES, DEFINITIONS, expanded
 from torchbook.why.store import causes
 
 NO_KERNEL = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
@@ -77,6 +77,8 @@ def sizes(a, b, axis):
         ("Could not run 'a::b' with arguments from the 'XLA' backend", "extension"),
         ("Could not export Python function call 'SwishImplementation'", "nn.SiLU"),
         ("Could not export Python function call '_forward'", "torch.jit.ignore"),
+        ("torch.load(f)\nUnpicklingError: invalid load key, 'v'.", "git lfs pull"),
+        ("torch.load(f)\nUnpicklingError: invalid load key, '\\x08'.", "loader of that format"),
     ],
 )
 def test_the_first_advice(text, words):
@@ -185,3 +187,12 @@ def test_each_subject_is_that_of_a_page():
     )
     topics = {topic for row in rows for topic in row.split("|")}
     assert len(topics) > 20 and topics <= {page.topic for page in pages()}
+
+
+def test_no_pattern_of_several_lines_loses_a_space_between_words():
+    sources = list(_TABLES["patterns"].values())
+    cases = (case for definition in DEFINITIONS.values() for case in definition)
+    sources += [one._source for case in cases for step in case.steps for one in step.patterns]
+    verbose = [re.sub(r"#.*", "", source) for source in sources if "\n" in source]
+    assert len(verbose) > 10
+    assert [words for source in verbose for words in re.findall(r"[a-z]+ [a-z]+", source)] == []
