@@ -54,7 +54,7 @@ QUESTIONS = [
     ("tensorb", "tensorboard_logging"),
 ]
 OFF_TOPIC = [
-    "how to install Java",
+    "how to install Photoshop",
     "best reinforcement learning algorithm",
     "pytorch",
     "pytorch model error",
@@ -84,7 +84,7 @@ def test_a_question_on_something_else_is_weak(query):
 
 
 def test_a_weak_match_says_so_in_text_and_in_json(capsys):
-    for query, weak in [("how to install Java", True), ("overfitting", False)]:
+    for query, weak in [("how to install Photoshop", True), ("overfitting", False)]:
         assert main(["search", query]) == 0
         assert (WEAK in capsys.readouterr().out) == weak
         main(["search", query, "--json"])
@@ -109,7 +109,7 @@ def test_a_page_is_among_the_first_for_each_of_its_questions():
         ("my loss is not going down", "stuck_loss", "torchbook audit"),
         ("训练特别慢", "slow_training", "torchbook profile"),
         ("overfiting", "validation_gap", "torchbook audit"),
-        ("how to install Java", "doctor", "torchbook search"),
+        ("how to install Photoshop", "doctor", "torchbook search"),
     ],
 )
 def test_why_leads_from_a_symptom_to_pages_and_names_no_cause(symptom, topic, command, capsys):
