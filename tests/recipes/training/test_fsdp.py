@@ -66,12 +66,14 @@ def resume(folder, die_while_saving=False):
     model, optimizer, scheduler = with_optimizer(model)
     done = load_checkpoint(folder, model, optimizer, scheduler=scheduler)
     train(model, optimizer, scheduler, range(done, 4))
-    if die_while_saving and dist.get_rank() == 1:
+    if die_while_saving:
         write, calls = torch.save, []
 
         def write_a_few(*args, **kwargs):
             calls.append(write(*args, **kwargs))
             if len(calls) == 5:
+                if dist.get_rank() == 0:
+                    signal.pause()  # or it may clear the unfinished save away before it is stopped
                 os.kill(os.getpid(), signal.SIGKILL)
 
         torch.save = write_a_few
