@@ -14,6 +14,7 @@ from torchbook.recipes.deploy.quantize.pipeline import FIXES as QUANTIZE_FIXES
 from torchbook.recipes.deploy.verified_export.fixes import FIXES
 from torchbook.recipes.training.audit.rules import RULES
 from torchbook.recipes.training.slow_training.fixes import FIXES as PROFILE_FIXES
+from torchbook.why.layout import how_known
 from torchbook.why.store import causes, read_causes
 
 ENTRY = "[a]\nmeaning = 'Why.'\n[[a.situations]]\nfix = 'How.'\n"
@@ -50,6 +51,8 @@ def test_causes_refer_only_to_what_exists():
         assert set(cause.hides) <= causes().keys() - {cause.id}, cause.id
         assert {cause.topic, *cause.see_also} <= topics, cause.id
         assert bool(cause.symptom) == bool(cause.match or cause.weak), cause.id
+        assert bool(cause.symptom) != bool(cause.title), cause.id
+        assert bool(cause.command) == (cause.evidence == "finding"), cause.id
 
 
 def test_pages_show_only_known_ids():
@@ -80,6 +83,20 @@ def test_the_doctor_reports_ids_and_pages_of_the_store():
     assert len(findings) > 15
     for id, topic in findings:
         assert topic in [causes()[id].topic, *causes()[id].see_also], id
+
+
+@pytest.mark.parametrize(
+    ("command", "ids"),
+    [
+        ("export", FIXES),
+        ("profile", PROFILE_FIXES),
+        ("quantize", QUANTIZE_FIXES),
+        ("doctor", dict(doctors_findings())),
+    ],
+)
+def test_a_finding_is_credited_to_the_command_that_reports_it(command, ids):
+    findings = [causes()[id] for id in ids if causes()[id].evidence == "finding"]
+    assert set(map(how_known, findings)) == {f"a finding of torchbook {command}"}
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ def test_each_cause_has_an_address_with_its_message_and_both_programs(markup):
     for id, cause in causes().items():
         text = markup[f"causes/{id}.html"]
         title = html.unescape(re.findall("<title>(.*?)</title>", text)[0])
-        assert title == " ".join(f"{cause.symptom or id} - Torchbook".split())
+        assert title == " ".join(f"{cause.symptom or cause.title} - Torchbook".split())
         assert all(" ".join(one.fix.split()) in words(text) for one in general_situations(cause)), (
             id
         )

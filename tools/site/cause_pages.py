@@ -3,17 +3,11 @@
 from collections.abc import Iterator
 
 from tools.site.document import Document, blocks, bullets, fenced, literal
-from tools.site.why_tables import constants
 from torchbook.content.catalogue import Page
 from torchbook.content.ranking import Text
-from torchbook.why import layout
 from torchbook.why.answers import general_situations, in_general
+from torchbook.why.layout import how_known
 from torchbook.why.store import Cause, causes
-
-
-def _title(cause: Cause) -> str:
-    """A finding of the book's own commands has no message, and is reported by its id."""
-    return literal(cause.symptom or cause.id)
 
 
 def _causes_of(page: Page) -> list[Cause]:
@@ -21,7 +15,7 @@ def _causes_of(page: Page) -> list[Cause]:
 
 
 def links_to_causes(page: Page) -> str:
-    return bullets(f"[{_title(one)}](../causes/{one.id}.html)" for one in _causes_of(page))
+    return bullets(f"[{literal(one.heading)}](../causes/{one.id}.html)" for one in _causes_of(page))
 
 
 def _program(heading: str, diff: str, program: str, mark: str) -> str:
@@ -39,10 +33,9 @@ def _cause(cause: Cause, page: Page) -> Document:
         (f"**{literal(one.when)}** " if one.when else "") + literal(one.fix)
         for one in general_situations(cause)
     ]
-    evidence = constants(layout)["EVIDENCE"][cause.evidence]
     report = f" [See where it comes from](<{cause.source}>)." if cause.source else ""
     source = blocks(
-        f"# {_title(cause)}",
+        f"# {literal(cause.heading)}",
         literal(answer.cause),
         "## The fix",
         bullets(situations) if len(situations) > 1 else situations[0],
@@ -52,12 +45,12 @@ def _cause(cause: Cause, page: Page) -> Document:
         bullets(
             [
                 f"The page on this subject is [{page.title}](../{page.chapter}/{page.topic}.html).",
-                f"This cause, `{cause.id}`, is {evidence}.{report}",
+                f"This cause, `{cause.id}`, is {how_known(cause)}.{report}",
                 "If your message differs, [paste it](../search.html) for an answer that fits it.",
             ]
         ),
     )
-    text = Text([(1, cause.symptom), (1, cause.id)], answer.cause)
+    text = Text([(1, cause.heading), (1, cause.id)], answer.cause)
     return Document(
         f"causes/{cause.id}", source, answer.cause, "cause", text=text, in_side_bar=False
     )

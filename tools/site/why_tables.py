@@ -69,6 +69,8 @@ def _cause(cause: Cause) -> dict[str, Any]:
         "signatures": [(_signature(text), is_weak) for text, is_weak in signatures],
         "details": [{"pattern": detail_pattern(one), "says": one.says} for one in cause.details],
         "situations": list(map(_situation, cause.situations)),
+        "heading": cause.heading,
+        "how_known": layout.how_known(cause),
         "fixes": in_general(cause).fixes,
     }
 

@@ -8,7 +8,7 @@ from torchbook.page.output import emit
 from torchbook.why.answers import Answer, answers_to
 from torchbook.why.excerpts import Frame
 from torchbook.why.guesses import guess
-from torchbook.why.layout import EVIDENCE, EXAMPLE, as_text, place_of
+from torchbook.why.layout import EXAMPLE, as_text, how_known, place_of
 
 
 def _link(page: Page) -> str:
@@ -27,7 +27,7 @@ def _place(sentence: str, frame: Frame | None) -> str:
 def _as_html(answer: Answer) -> str:
     known, frame = answer.known, answer.frame
     parts = [
-        f"<p><b>{answer.id}</b> ({EVIDENCE[answer.evidence]})</p>",
+        f"<p><b>{answer.id}</b> ({how_known(known)})</p>",
         f"<p>{escape(answer.cause)}</p>",
     ]
     if frame:

@@ -5,16 +5,21 @@ import traceback
 
 from torchbook.why.answers import Answer, explain
 from torchbook.why.excerpts import Frame
+from torchbook.why.store import Cause
 
 _WIDTH, _MARGIN, _LONGEST_QUOTE = 100, 9, 300
-EVIDENCE = {
+_EVIDENCE = {
     "reproduced": "reproduced from real library code",
     "stand-in": "reproduced with a stand-in",
     "quoted": "quoted, not produced here",
     "audited": "a silent bug that torchbook audit finds",
-    "finding": "a finding of torchbook export or doctor",
+    "finding": "a finding of torchbook {command}",
 }
 EXAMPLE = "A small program that has the problem with the - lines, and not with the + lines"
+
+
+def how_known(cause: Cause) -> str:
+    return _EVIDENCE[cause.evidence].format(command=cause.command)
 
 
 def printable(text: str) -> str:
@@ -65,7 +70,7 @@ def as_text(answer: Answer, page: str, *, with_example: bool = True) -> str:
         for name, block in fields.items()
         for number, line in enumerate(block)
     ]
-    return "\n".join([f"{answer.id} ({EVIDENCE[answer.evidence]})", *lines])
+    return "\n".join([f"{answer.id} ({how_known(known)})", *lines])
 
 
 def hint_for(error: BaseException, *, with_example: bool = True) -> str:

@@ -35,6 +35,10 @@ class Cause(NamedTuple):
     meaning: str
     situations: Sequence[Situation]
     symptom: str = ""
+    title: str = ""
+    """What it is called, if it has no message."""
+    command: str = ""
+    """For a finding, the command that reports it."""
     match: Sequence[str] = ()
     weak: Sequence[str] = ()
     meaning_if_weak: str = ""
@@ -49,6 +53,10 @@ class Cause(NamedTuple):
     source: str | None = None
     program: str = ""
     needs: Sequence[str] = ()
+
+    @property
+    def heading(self) -> str:
+        return self.symptom or self.title
 
     @property
     def broken(self) -> str | None:

@@ -6,7 +6,7 @@ import { tables } from "./why/facts.js";
 const [MOST_PAGES, MOST_OTHERS] = [8, 5];
 const KINDS = { manual: "Manual: " };
 const CHANGES = { "-": "removed", "+": "added" };
-const { EVIDENCE, EXAMPLE, LONGEST_QUOTE } = tables.layout;
+const { EXAMPLE, LONGEST_QUOTE } = tables.layout;
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -44,7 +44,7 @@ function answerCard({ known, cause, fixes, frame }, position) {
       "h2",
       {},
       position && "Also found: ",
-      link(`causes/${known.id}.html`, known.symptom || known.id),
+      link(`causes/${known.id}.html`, known.heading),
     ),
     paragraph(cause),
     ...place(frame),
@@ -55,7 +55,7 @@ function answerCard({ known, cause, fixes, frame }, position) {
     element(
       "small",
       {},
-      `This cause, ${known.id}, is ${EVIDENCE[known.evidence]}. `,
+      `This cause, ${known.id}, is ${known.how_known}. `,
       known.source && link(known.source, "See where it comes from."),
     ),
   );
