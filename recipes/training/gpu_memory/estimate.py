@@ -21,6 +21,10 @@ _NEEDS_VALUES = (
 )
 
 
+class NeedsRealStep(ValueError):
+    """The step can be measured, but shapes alone do not tell its memory."""
+
+
 @dataclass(frozen=True)
 class MemoryEstimate:
     """What `estimate_step` returns: the peak of a training step, and what it is made of."""
@@ -97,23 +101,23 @@ def estimate_step(
     `example` is a tensor, a tuple of arguments or a dict of them; `batch_size` replaces the length
     of its first axis. `loss(model, *example)` runs the forward pass, and is the place for autocast.
     `accumulate` is the number of such batches between updates. `optimizer` makes the optimizer from
-    a list of parameters. Raises ValueError if the step needs real values, and not only shapes,
+    a list of parameters. Raises NeedsRealStep if the step needs real values, and not only shapes,
     or has a fused recurrent layer.
     """
     step = Step(model, example, batch_size, loss, optimizer, accumulate)
     fused = nn.LSTM if step.device.type == "cpu" else nn.RNNBase
     if any(isinstance(module, fused) for module in model.modules()):
-        raise ValueError(
+        raise NeedsRealStep(
             "a fused recurrent kernel hides its activations, so an estimate would be several times "
-            "too low; use measure_step at two small batch sizes"
+            "too low; measure_step and measure_up_to run it for real"
         )
     try:
         with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), _Ledger() as ledger:
             phases = _train(step, ledger)
     except _NEEDS_VALUES as error:
-        raise ValueError(
+        raise NeedsRealStep(
             f"the step cannot run on shapes alone, because of {error.func}; "
-            "use measure_step at two small batch sizes"
+            "measure_step and measure_up_to run it for real"
         ) from error
     start = phases[0][1]
     timeline = ledger.timeline(start)

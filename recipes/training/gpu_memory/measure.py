@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,35 @@ def measure_step(
         events = json.loads(trace.read_bytes())["traceEvents"]
     memory = sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"])
     return int(max(itertools.accumulate(event["args"]["Bytes"] for event in memory)))
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """What `measure_up_to` returns."""
+
+    peak: int
+    """Bytes at the batch size that was asked for. A lower bound, unless `peaks` has that size."""
+    peaks: dict[int, int]
+    """Bytes at each batch size that was run."""
+
+
+def measure_up_to(
+    model: nn.Module, example: Any, *, batch_size: int, most_bytes: int = 2**30, **options: Any
+) -> Measurements:
+    """Measure at batch 2, 4, 8 and so on to `batch_size`, or until a step takes `most_bytes`.
+
+    From there, the line through the last two peaks is extended. That can fall short, as a larger
+    batch may have its peak in another phase of the step. `options` go to `measure_step`.
+    """
+    peaks: dict[int, int] = {}
+    size = 1
+    while batch_size not in peaks and (len(peaks) < 2 or peaks[size] < most_bytes):
+        size = min(2 * size, batch_size)
+        peaks[size] = measure_step(model, example, batch_size=size, **options)
+    if batch_size in peaks:
+        return Measurements(peaks[batch_size], peaks)
+    growth = (peaks[size] - peaks[size // 2]) * (batch_size - size) // (size // 2)
+    return Measurements(peaks[size] + max(growth, 0), peaks)
 
 
 def _train(step: Step) -> None:

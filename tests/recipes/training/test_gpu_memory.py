@@ -7,7 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from torchbook.recipes.training.gpu_memory import estimate_step, measure_step, read_oom
+from torchbook.recipes.training.gpu_memory import (
+    NeedsRealStep,
+    estimate_step,
+    measure_step,
+    measure_up_to,
+    read_oom,
+)
 
 MiB, GiB = 2**20, 2**30
 
@@ -99,6 +105,24 @@ def test_a_recurrent_model_is_refused_where_its_kernel_hides_memory():
         estimate_step(nn.LSTM(4, 32), x)
     gru = nn.GRU(4, 32)
     assert estimate_step(gru, x).peak == pytest.approx(measure_step(gru, x), rel=0.02)
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x / 255 if x.max() > 1 else x).relu()
+
+
+def test_a_model_that_branches_is_measured_at_growing_batches():
+    model, x = Branching(4, 4), torch.rand(1, 500, 4)
+    with pytest.raises(NeedsRealStep, match="shapes alone"):
+        estimate_step(model, x)
+    real = measure_step(model, x, batch_size=20)
+    whole = measure_up_to(model, x, batch_size=20)
+    assert (whole.peak, list(whole.peaks)) == (real, [2, 4, 8, 16, 20])
+    for most_bytes, sizes in [(0, [2, 4]), (whole.peaks[8], [2, 4, 8])]:
+        extended = measure_up_to(model, x, batch_size=20, most_bytes=most_bytes)
+        assert list(extended.peaks) == sizes and 0.99 * real < extended.peak <= real
+    assert list(measure_up_to(model, x, batch_size=1).peaks) == [1]
 
 
 def test_measuring_is_silent():
