@@ -88,6 +88,15 @@ def test_only_a_pasted_log_is_left_out_of_a_saved_index():
         return as_stored(index | {"cells": [cell]})["cells"][0]["source"]
 
     assert saved(PASTE_SOURCE.replace("CUDA", "my log")) == PASTE_SOURCE
+    for over_the_cell in (
+        "Traceback (most recent call last):\n  File 'a.py'",
+        "KeyError: 'secret'",
+        "Killed",
+        "",
+        PASTE_SOURCE.replace("CUDA", "a ''' in my log"),
+        f"{PASTE_SOURCE}RuntimeError: pasted after it",
+    ):
+        assert saved(over_the_cell) == PASTE_SOURCE
     for mine in (f"{PASTE_SOURCE}\nx = 1", f"{PASTE_SOURCE}\nf('''a''')", "x = 1"):
         assert saved(mine) == mine
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from playwright.sync_api import expect, sync_playwright
 
 from support import lab_server
@@ -19,7 +20,7 @@ PATIENCE = 120_000
 NET = """\
 import torch
 from parts import Net
-def build(): return Net(), torch.ones(1)
+def build(): return Net(), torch.load("example.pt")
 """
 PARTS = """\
 import torch
@@ -130,7 +131,9 @@ def test_the_index_leads_to_a_symptom_and_answers_a_paste(
     assert index.locator(".jp-MarkdownCell:not(.jp-mod-rendered)").count() == 0
     tab.keyboard.press("Escape")
 
-    type_in_first_cell(tab, re.sub("RuntimeError.*", LOG, PASTE_SOURCE))
+    between_the_quotes = re.sub("RuntimeError.*", LOG, PASTE_SOURCE)
+    over_the_whole_cell = f"!touch ran\n'''\n{LOG}"
+    type_in_first_cell(tab, between_the_quotes if viewport == PHONE else over_the_whole_cell)
     tab.keyboard.press("Control+Enter")
     answer = index.locator(".jp-OutputArea-output")
     expect(answer).to_contain_text("matmul-shape")
@@ -140,7 +143,7 @@ def test_the_index_leads_to_a_symptom_and_answers_a_paste(
     expect(answer.get_by_role("link")).to_have_attribute("href", re.compile(r"\w+/\w+\.ipynb"))
     save(tab, folder / "index.ipynb")
     assert 'train.py\\", line 7' not in (folder / "index.ipynb").read_text("utf-8")
-    assert "index.ipynb" not in lay_pages(folder)
+    assert "index.ipynb" not in lay_pages(folder) and not (folder / "ran").exists()
 
 
 def test_a_page_that_is_opened_stays_unedited_and_then_runs(open_tab, folder, tmp_path):
@@ -167,10 +170,25 @@ def test_a_page_that_is_opened_stays_unedited_and_then_runs(open_tab, folder, tm
 
 def test_a_readers_model_is_found_reloaded_and_refused_in_view(open_tab, folder, tmp_path):
     (folder / "net.py").write_text(NET)
+    torch.save(torch.ones(1), folder / "example.pt")
     name = "module_and_parameter.ipynb"
     tab = open_tab(f"modules/{name}", theme="dark")
     outputs = notebook(tab).locator(".jp-OutputArea-output")
     errors = notebook(tab).locator('[data-mime-type="application/vnd.jupyter.stderr"]')
+    refusals = itertools.count()
+
+    def refused_in_view(model, cause):
+        type_in_first_cell(tab, f"{model}\nmax_rows = 40")
+        choose(tab, "Run", "runmenu:run-all")
+        expect(errors.first).to_contain_text(cause)
+        wait_until_idle(tab, name)
+        expect(errors.first).to_be_in_viewport()
+        tab.wait_for_timeout(1000)  # nothing scrolls away again
+        tab.screenshot(path=tmp_path / f"refused {next(refusals)}.png")
+        expect(errors.first).to_be_in_viewport(timeout=1)
+        assert outputs.get_by_text("renamed.weight").count() == 0
+
+    refused_in_view("model = net.py:build", "SyntaxError")  # before the kernel has run anything
     type_in_first_cell(tab, 'model = "net.py:build"\nmax_rows = 40')
     for layer in ("earlier", "renamed"):
         (folder / "parts.py").write_text(PARTS.format(layer))
@@ -179,13 +197,10 @@ def test_a_readers_model_is_found_reloaded_and_refused_in_view(open_tab, folder,
         wait_until_idle(tab, name)
         assert errors.all_inner_texts() == []
 
-    type_in_first_cell(tab, 'model = "absent.py:build"\nmax_rows = 40')
-    choose(tab, "Run", "runmenu:run-all")
-    expect(errors.first).to_contain_text(f"{folder}/modules/absent.py and {folder}/absent.py")
-    wait_until_idle(tab, name)
-    expect(errors.first).to_be_in_viewport()
-    tab.wait_for_timeout(1000)  # nothing scrolls away again
-    tab.screenshot(path=tmp_path / "refused.png")
-    expect(errors.first).to_be_in_viewport(timeout=1)
-    assert all("absent.py" in text for text in errors.all_text_contents())
-    assert outputs.get_by_text("renamed.weight").count() == 0
+    refused_in_view("model = net.py:build", "SyntaxError")
+    refused_in_view(
+        'model = "absent.py:build"', f"{folder}/modules/absent.py and {folder}/absent.py"
+    )
+    (folder / "parts.py").write_text(PARTS.format("renamed") + "    def state_dict(self): 1 / 0")
+    refused_in_view('model = "net.py:build"', "parts.py, line 6")
+    assert len(errors.first.inner_text()) < 500

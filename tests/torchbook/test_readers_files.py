@@ -1,10 +1,10 @@
-"""A page finds the reader's files, sees edits to them, and stops at what it refuses."""
+"""A page finds the reader's files, sees edits to them, and names the one that fails."""
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
-from jupyter_client.manager import start_new_kernel
 
 from torchbook import page
 from torchbook.inputs import model_spec
@@ -98,25 +98,42 @@ def test_unedited_code_is_imported_once_and_another_project_gets_its_own(value_i
     assert value_in(tmp_path / "b") == 2
 
 
-def test_cells_that_arrive_after_a_refusal_do_not_run_until_it_is_mended():
-    manager, client = start_new_kernel()
+LOADS = "def build():\n    return open('weights.txt').read()"
 
-    def run(code):
-        reply = client.execute(code, stop_on_error=False, reply=True, timeout=120)["content"]
-        return f"{reply['ename']}: {reply['evalue']}" if reply["status"] == "error" else "ok"
 
-    check = "from torchbook import page\npage.check_parameters(rows=page.integer(1))"
-    try:
-        assert [run(cell) for cell in ("rows = 1", check, "ran = 1", "rows = 0")] == ["ok"] * 4
-        assert run(check).startswith("ParameterError: rows must be")
-        held = run("ran = 2")
-        assert held.startswith("NotRun") and "rows must be" in held
-        mended = "import math\ntwo = math.ceil(1.5)\nrows = two"
-        assert [run(cell) for cell in (mended, check, "assert ran == 1")] == ["ok"] * 3
-        assert [run("1 / 0")[:4], run("ran = 3")] == ["Zero", "ok"], "other errors hold nothing"
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+@pytest.mark.parametrize(
+    ("file", "weights"),
+    [
+        ("own_net.py", "weights.txt"),
+        ("sub/own_net.py", "weights.txt"),
+        ("sub/own_net.py", "sub/weights.txt"),
+        ("../elsewhere/own_net.py", "../elsewhere/weights.txt"),
+    ],
+)
+def test_a_build_reads_its_files_from_the_readers_folder(file, weights, pages, value_in):
+    (pages / file).parent.mkdir(exist_ok=True)
+    (pages / file).write_text(LOADS)
+    (pages / weights).write_text("trained")
+    assert value_in((pages / file).parent) == "trained"
+    assert Path.cwd() == pages / "modules"
+
+
+def test_a_command_keeps_its_own_folder(tmp_path, monkeypatch, value_in):
+    write_project(tmp_path / "sub", 1, LOADS)
+    (tmp_path / "sub/weights.txt").write_text("beside")
+    (tmp_path / "weights.txt").write_text("here")
+    monkeypatch.chdir(tmp_path)
+    assert value_in("sub") == "here"
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [("1 / 0", "ZeroDivisionError"), ("__import__('json').loads('')", "JSON"), ("(", "Syntax")],
+)
+def test_an_error_in_an_imported_file_names_that_file(value, kind, value_in, tmp_path):
+    write_project(tmp_path, value)
+    with pytest.raises(page.InputError, match=f"^own_parts/deep.py, line 1, raised {kind}"):
+        value_in(tmp_path)
 
 
 def test_a_table_is_found_and_keeps_its_columns(pages):

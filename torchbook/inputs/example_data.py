@@ -16,7 +16,7 @@ from typing import IO, Any
 from torchbook.inputs.class_names import ClassNames, folder_labels, numbers_for
 from torchbook.inputs.columns import TABLES, Table, lines_of
 from torchbook.inputs.images import images_in, open_image
-from torchbook.inputs.model_spec import InputError, call_function, is_example, raised_in
+from torchbook.inputs.model_spec import InputError, call_function, each_from, is_example
 
 MOST_EXAMPLES, MOST_SAMPLES = 10_000, 1800
 """A folder or a text file gives MOST_SAMPLES at most, drawn at random, by default."""
@@ -98,11 +98,10 @@ def _from_archive(path: Path, shapes: Sequence[Shape]) -> Iterator[Any]:
 def _from_function(spec: str) -> Iterator[Any]:
     result, count = call_function(spec), 0
     is_many = isinstance(result, Iterable) and (type(result) is list or not is_example(result))
-    with raised_in(spec):
-        for count, example in enumerate(result if is_many else [result], 1):  # noqa: B007
-            if not (is_usable := is_example(example) or hasattr(example, "__array__")):
-                break
-            yield example
+    for count, example in enumerate(each_from(spec, result if is_many else [result]), 1):  # noqa: B007
+        if not (is_usable := is_example(example) or hasattr(example, "__array__")):
+            break
+        yield example
     if not count or not is_usable:
         raise InputError(f"{spec} must yield examples: tensors, tuples of arguments or dicts.")
 

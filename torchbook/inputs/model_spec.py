@@ -4,13 +4,15 @@ import contextlib
 import importlib.util
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchbook.errors import UsageError
 from torchbook.files import DATA
+from torchbook.inputs.own_code import last_own_line
+from torchbook.inputs.places import working_folders
 from torchbook.inputs.reloading import UserModules
 
 _USER_MODULES = UserModules()
@@ -61,52 +63,70 @@ def dynamic_axes(words: Iterable[str]) -> dict[str, dict[int, str]]:
     return inputs
 
 
-@contextlib.contextmanager
-def raised_in(spec: str) -> Iterator[None]:
-    """Turn whatever the user's file raises into an error that names its line."""
-    path = split_spec(spec)[0].resolve()
+def _script(spec: str) -> Path:
+    return split_spec(spec)[0].resolve()
+
+
+def _in_its_folder(folders: list[Path], action: Callable[[], Any]) -> Any:
+    if not folders:
+        return action()
     try:
-        yield
+        with contextlib.chdir(folders[0]):
+            return action()
+    except FileNotFoundError as error:
+        if not (others := [one for one in folders[1:] if (one / str(error.filename)).exists()]):
+            raise
+    return _in_its_folder(others, action)
+
+
+def _as_a_script(path: Path, action: Callable[[], Any], can_repeat: bool = True) -> Any:
+    """A script may parse its command line and open files, when it is imported or called."""
+    arguments, sys.argv = sys.argv, [str(path)]
+    try:
+        return _in_its_folder(working_folders(path)[: None if can_repeat else 1], action)
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        where = f"{path.name}, line {lines[-1]}," if lines else path.name
-        raise InputError(f"{where} raised {type(error).__name__}: {error}") from error
-
-
-@contextlib.contextmanager
-def _as_a_script(spec: str) -> Iterator[None]:
-    """A script may parse its command line when it is imported or called."""
-    arguments, sys.argv = sys.argv, [str(split_spec(spec)[0].resolve())]
-    try:
-        with raised_in(spec):
-            yield
+        raise _blamed(error, path) from error
     finally:
         sys.argv = arguments
 
 
+def _blamed(error: BaseException, script: Path) -> InputError:
+    """The error, with the last line of the user's files that it passed through."""
+    where = script.name
+    if frame := last_own_line(error):
+        file = Path(frame.filename)
+        name = file.relative_to(script.parent) if file.is_relative_to(script.parent) else file
+        where = f"{name.as_posix()}, line {frame.lineno},"
+    return InputError(f"{where} raised {type(error).__name__}: {error}")
+
+
 def load_function(spec: str) -> Callable[..., Any]:
     """Import FILE, with its folder on the path, and return FUNC."""
-    path, function = split_spec(spec)
-    path = path.resolve()
+    path, function = _script(spec), split_spec(spec)[1]
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
-    with _USER_MODULES.current(path.parent), _as_a_script(spec):
+    with _USER_MODULES.current(path.parent):
         free = path.stem.isidentifier() and path.stem not in sys.modules
         name = path.stem if free else "_user_model"
         module_spec = importlib.util.spec_from_file_location(name, path)
         assert module_spec and module_spec.loader, "a .py file has a loader"
         module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
-        module_spec.loader.exec_module(module)
+        _as_a_script(path, partial(module_spec.loader.exec_module, module))
     if not callable(found := getattr(module, function, None)):
         raise InputError(f"{path.name} defines no function {function!r}.")
     return found  # type: ignore[no-any-return]
 
 
 def call_function(spec: str) -> Any:
-    function = load_function(spec)
-    with _as_a_script(spec):
-        return function()
+    return _as_a_script(_script(spec), load_function(spec))
+
+
+def each_from(spec: str, values: Iterable[Any]) -> Iterator[Any]:
+    """The `values` that FUNC returned. If that is a generator, the user's code runs only now."""
+    script, end = _script(spec), object()
+    step = partial(next, _as_a_script(script, partial(iter, values)), end)
+    while (value := _as_a_script(script, step, can_repeat=False)) is not end:
+        yield value
 
 
 def load_pretrained(

@@ -3,14 +3,12 @@
 import contextlib
 import importlib.util
 import linecache
-import site
 import sys
-import sysconfig
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-_LIBRARIES = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+from torchbook.inputs.own_code import is_users
 
 
 def _state(file: Path) -> tuple[int, int] | None:
@@ -36,11 +34,8 @@ class UserModules:
         for name in sys.modules.keys() - self._earlier:
             # Through __dict__, as a lazy module imports whatever it is asked for.
             file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-            if isinstance(file, str) and not file.startswith(tuple(_LIBRARIES)):
-                path = Path(file)
-                installed = "site-packages" in path.parts or name.startswith("torchbook.")
-                if path.suffix == ".py" and path.is_absolute() and not installed:
-                    files[name] = path
+            if isinstance(file, str) and not name.startswith("torchbook.") and is_users(Path(file)):
+                files[name] = Path(file)
         return files
 
     def _is_edited(self, file: Path) -> bool:

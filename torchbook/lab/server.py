@@ -8,9 +8,11 @@ from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
 from jupyter_server.services.contents.largefilemanager import AsyncLargeFileManager
+from jupyter_server.services.kernels.kernelmanager import ServerKernelManager
 from jupyterlab.labapp import LabApp
 
 from torchbook.inputs.places import VARIABLE
+from torchbook.lab import kernel
 from torchbook.lab.stored import KERNEL, as_stored, is_the_books
 
 
@@ -38,6 +40,13 @@ class Pages(AsyncLargeFileManager):
         return await super().save(model, path)  # type: ignore[no-untyped-call]
 
 
+class Kernel(ServerKernelManager):
+    def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
+        command = super().format_kernel_cmd(extra_arguments)
+        is_ours = command[0] == sys.executable and "ipykernel_launcher" in command
+        return [*command, f"--ext={kernel.__name__}"] if is_ours else command
+
+
 def _put_first(variable: str, *folders: Path) -> None:
     listed = [*map(str, folders), os.environ.get(variable, "")]
     os.environ[variable] = os.pathsep.join(filter(None, listed))
@@ -52,6 +61,7 @@ def serve(root: Path, index: str, port: int, open_browser: bool) -> None:
         f"--IdentityProvider.token={secrets.token_hex(24)}",
         f"--ServerApp.root_dir={root}",
         f"--ServerApp.contents_manager_class={__name__}.{Pages.__name__}",
+        f"--MappingKernelManager.kernel_manager_class={__name__}.{Kernel.__name__}",
         f"--LabApp.default_url=/lab/tree/{index}",
         f"--LabApp.open_browser={open_browser}",
         "--ServerApp.allow_root=True",

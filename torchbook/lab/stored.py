@@ -1,5 +1,6 @@
 """A notebook as the book stores it, without what merely reading it in Jupyter adds."""
 
+import ast
 from typing import Any
 
 from torchbook.content.records import KEY
@@ -21,13 +22,30 @@ def is_the_books(notebook: dict[str, Any]) -> bool:
     return KEY in metadata and metadata.get("kernelspec", {}).get("name") == KERNEL["name"]
 
 
-def _ends_with_paste(source: str) -> bool:
-    return source.removeprefix(_OPENING).partition("'''")[2] == ")"
+def _is_code(source: str) -> bool:
+    """Python also reads `KeyError: 'x'`, `Killed` and `loss is nan`, though they do nothing."""
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return any(
+        isinstance(one.value, ast.Call)
+        if isinstance(one, ast.Expr)
+        else not isinstance(one, ast.AnnAssign)
+        for one in statements
+    )
+
+
+def pasted_text(source: str) -> str | None:
+    """What was pasted into the index's cell or over it. None if it holds the reader's own code."""
+    source = source.strip()
+    inner = source.removeprefix(_OPENING.strip()).removesuffix(_CLOSING.strip())
+    is_between_quotes = source == f"{_OPENING.strip()}{inner}{_CLOSING.strip()}"
+    return inner if (is_between_quotes and "'''" not in inner) or not _is_code(source) else None
 
 
 def _emptied(cell: dict[str, Any]) -> dict[str, Any]:
-    source = "".join(cell["source"]).strip()
-    if cell.get("id") == PASTE_CELL and source.startswith(_OPENING) and _ends_with_paste(source):
+    if cell.get("id") == PASTE_CELL and pasted_text("".join(cell["source"])) is not None:
         return cell | {"source": PASTE_SOURCE, "outputs": [], "execution_count": None}
     return cell
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import Literal
 
 from torchbook.errors import is_deliberate
+from torchbook.page.failures import without_colours
 from torchbook.page.local_paths import without_local_paths
 from torchbook.page.output import emit, fenced
 
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _WIDTH = 72  # what JupyterLab fits in a quoted block on a laptop, before it wraps again
 _LABELS = {
     "reproduced": "**Reproduced:** this error came from real library code, in this run.",
@@ -64,7 +64,7 @@ def raises(
         yield
     except Exception as raised:
         for error in _chain(raised):
-            name, message = type(error).__name__, _COLOUR_CODE.sub("", str(error))
+            name, message = type(error).__name__, without_colours(str(error))
             if isinstance(error, kind) and (excerpt := _excerpt(message, match, lines)):
                 ours = evidence == "reproduced" and is_deliberate(error)
                 label = _BY_A_RECIPE if ours else ""
@@ -85,7 +85,7 @@ def shows_error(
     lines: int = 1,
 ) -> None:
     """As `raises`, for the output of a child process or the text of a warning."""
-    log = _COLOUR_CODE.sub("", log)
+    log = without_colours(log)
     excerpt = _excerpt(log, match, lines)
     if not excerpt:
         raise AssertionError(f"expected {match!r} in the output, which ended:\n{log[-2000:]}")

@@ -36,8 +36,13 @@ def load_image(path: str = "", longest_side: int | None = None) -> "Tensor":
 
 
 def load_model(spec: str) -> tuple["nn.Module", tuple[Any, ...]]:
-    """The reader's MODEL: the model in eval mode, and its first example as arguments."""
+    """The reader's MODEL: the model in eval mode, and its first example as arguments.
+
+    A model with lazy layers has been run once, which gives them their weights.
+    """
     import inspect
+
+    import torch
 
     model, (example, *_) = call_spec(spec)
     if isinstance(example, dict):
@@ -51,7 +56,12 @@ def load_model(spec: str) -> tuple["nn.Module", tuple[Any, ...]]:
         if set(bound.kwargs) & set(example):
             raise InputError("Pages pass arguments by position, and this forward takes keywords.")
         example = bound.args[:count]
-    return model.eval(), example if isinstance(example, tuple) else (example,)
+    arguments = example if isinstance(example, tuple) else (example,)
+    model.eval()
+    if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        with torch.no_grad():
+            model(*arguments)
+    return model, arguments
 
 
 def output_folder(output_dir: str = "", name: str = "run") -> Path:

@@ -3,8 +3,10 @@
 import ast
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,8 @@ class Rule:
     accepts: Callable[[Any], bool]
     locate: Callable[[Any], Any] = lambda value: value
     """For a value that names a file: that value with the file's real place, or an OSError."""
+    is_input: bool = False
+    """Whether it names a model or a file of the reader's, which the page may fail on."""
 
 
 def _range(low: float | None, high: float | None) -> str:
@@ -83,7 +87,8 @@ def _optional_path(
         except (OSError, UsageError):
             return False
 
-    return Rule(f'{description}, or "" for the page\'s own', check, lambda v: v and locate(v))
+    description += ', or "" for the page\'s own'
+    return Rule(description, check, lambda v: v and locate(v), is_input=True)
 
 
 def _found(path: str, exists: Callable[[Path], bool] = Path.is_file) -> str:
@@ -111,7 +116,8 @@ def file() -> Rule:
 
 def folder() -> Rule:
     """For `output_dir`: it need not exist yet."""
-    return _optional_path("a folder", str, lambda v: not Path(v).expanduser().is_file())
+    rule = _optional_path("a folder", str, lambda v: not Path(v).expanduser().is_file())
+    return replace(rule, is_input=False)
 
 
 def existing_folder() -> Rule:
@@ -149,14 +155,14 @@ def device() -> Rule:
     return Rule(f"a device of this machine ({', '.join(names)})", lambda v: v in names)
 
 
-def _injected_names(namespace: Mapping[str, Any]) -> list[str]:
-    """What papermill assigned, in the cell that it put just before the running one."""
-    history = namespace.get("In", [])
-    if len(history) < 2 or not history[-2].startswith("# Parameters\n"):
-        return []
-    nodes = ast.walk(ast.parse(history[-2]))
-    names = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
-    return [name for name in names if not name.startswith("PAPERMILL_")]
+def _assigned_for_the_page(source: str) -> list[str]:
+    """What a cell of parameters assigns, without the names that only help to compute others."""
+    try:
+        names = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)]
+    except SyntaxError:  # a magic
+        return re.findall(r"^(\w+) *=", source, re.MULTILINE)
+    helpers = {node.id for node in names if isinstance(node.ctx, ast.Load)}
+    return [n.id for n in names if n.id not in helpers and not n.id.startswith("PAPERMILL_")]
 
 
 def _papermill_hint(value: Any, rule: Rule) -> str:
@@ -170,7 +176,7 @@ def _papermill_hint(value: Any, rule: Rule) -> str:
 
 def _problem(name: str, rule: Rule, namespace: dict[str, Any]) -> str | None:
     if name not in namespace:
-        return f"{name} is not set: run the parameters cell first."
+        return f"{name} is not set: give it a value in the parameters cell, and run that cell."
     value = namespace[name]
     refusal = f"{name} must be {rule.description}, not {value!r}."
     if not rule.accepts(value):
@@ -184,21 +190,28 @@ def _problem(name: str, rule: Rule, namespace: dict[str, Any]) -> str | None:
     return None
 
 
-def check_parameters(**rules: Rule) -> None:
-    """Stop the page unless each named variable meets its rule and papermill passed no others.
-
-    A variable that names a file outside the current folder is given the file's full path.
-    """
-    namespace = inspect.stack(0)[1].frame.f_globals
-    if "get_ipython" in namespace:
-        from torchbook.page.halt import halt_on_bad_input
-
-        halt_on_bad_input(namespace["get_ipython"](), rules)
+def _check(rules: Mapping[str, Rule], namespace: dict[str, Any], source: str) -> None:
     problems = []
-    for name in _injected_names(namespace):
+    for name in _assigned_for_the_page(source):
         if name not in rules:
             hint = "".join(f" Did you mean {n!r}?" for n in nearest(name, rules)[:1])
             problems.append(f"This page has no parameter {name!r}.{hint}")
     problems += filter(None, (_problem(name, rule, namespace) for name, rule in rules.items()))
     if problems:
         raise ParameterError(f"{' '.join(problems)} The parameters are: {', '.join(rules)}.")
+
+
+def check_parameters(**rules: Rule) -> None:
+    """Stop the page unless each named variable meets its rule and no other was set as a parameter.
+
+    A variable that names a file outside the current folder is given the file's full path.
+    In a kernel, the check is repeated whenever the parameters have been set again.
+    """
+    namespace = inspect.stack(0)[1].frame.f_globals
+    check = partial(_check, rules, namespace)
+    if "get_ipython" not in namespace:
+        return check("")
+    from torchbook.page.session import session_of
+
+    files = [name for name, rule in rules.items() if rule.is_input]
+    return session_of(namespace["get_ipython"]()).adopt(list(rules), files, check)
