@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.ready-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest --nbval -q
 
-.PHONY: lab setup test test-topic test-oldest test-libraries lint record draft preview bench mutate site
+.PHONY: lab setup test test-topic test-oldest test-libraries test-links lint record draft preview bench mutate site
 
 lab: $(READY)
 	$(BIN)/python -m torchbook lab $(LAB_FLAGS)
@@ -44,6 +44,9 @@ test-libraries:
 	test -x build/libraries/bin/pip || $(PYTHON) -m venv build/libraries
 	build/libraries/bin/pip install --constraint constraints.txt --editable '.[cpu,dev,libraries]'
 	build/libraries/bin/python -m tools.run_causes --libraries
+
+test-links: $(READY)
+	$(BIN)/python -m tools.site.outside_links
 
 record: $(READY)
 	$(BIN)/python -m tools.record $(TOPIC)

@@ -35,8 +35,10 @@ STARTUP = str(Path(__file__).parent / "tests" / "startup")
 FIRST = (
     "tests/book/test_copied_recipes.py",
     "tests/book/test_cause_programs.py",
+    "tests/site/test_site_markup.py",  # it builds the site, for which no worker should wait later
     "tests/book/",
     "tests/torchbook/",
+    "tests/site/",
     "notebooks/deploy/",
     "tests/pages/",
     "notebooks/internals/",

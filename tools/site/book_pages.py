@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from tools.index import _key_figure, _thumbnail
 from tools.site.cause_pages import links_to_causes
-from tools.site.document import Document, blocks, contents, fenced
+from tools.site.document import ERRORS, MANUAL, RECIPES, Document, Part, blocks, contents, fenced
 from torchbook.content.catalogue import CHAPTERS, Page
 from torchbook.content.search import text_of
 from torchbook.why.guesses import check_offered_by
@@ -26,6 +26,10 @@ _RESULTS = """\
 <div id="results" aria-live="polite"></div>
 <noscript><p>The search needs JavaScript. Without it, see
 <a href="causes/index.html">the list of errors</a>.</p></noscript>"""
+
+
+def _chapter(name: str) -> Part:
+    return Part(name.capitalize(), f"{name}/index")
 
 
 def _notebook(page: Page) -> Document:
@@ -50,6 +54,7 @@ def _notebook(page: Page) -> Document:
         text=text_of(page),
         check=check_offered_by(page),
         suffix=".ipynb",
+        part=_chapter(page.chapter),
         figures=[
             output.metadata.get("image/png", {}).get("alt", "A figure")
             for output in outputs
@@ -84,7 +89,7 @@ def book_documents(book: list[Page]) -> Iterator[Document]:
     for name, group in chapters.items():
         order = contents(page.topic for page in group)
         source = blocks(f"# {_heading(name)}", _cards(group, ""), order)
-        yield Document(f"{name}/index", source, CHAPTERS[name])
+        yield Document(_chapter(name).name, source, CHAPTERS[name])
     summary = (
         "Each page reproduces a real PyTorch or ONNX problem, explains it, fixes it and asserts "
         "the fix."
@@ -100,10 +105,8 @@ def book_documents(book: list[Page]) -> Iterator[Document]:
         "## By symptom",
         "[The list of errors](causes/index.html) has each message that the book knows, with its "
         "cause and its fix.",
-        contents((f"{name.capitalize()} <{name}/index>" for name in chapters), "Chapters"),
-        contents(
-            ["Errors <causes/index>", "Recipes <recipes/index>", "Manual <README>"], "Look up"
-        ),
+        contents((_chapter(name).entry for name in chapters), "Chapters"),
+        contents([ERRORS.entry, RECIPES.entry, MANUAL.entry], "Look up"),
     )
     yield Document("index", home, summary)
     search = blocks("# Search", fenced("{raw} html", _BOX + _RESULTS))

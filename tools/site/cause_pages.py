@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tools.site.document import Document, blocks, bullets, fenced, literal
+from tools.site.document import ERRORS, Document, blocks, bullets, fenced, literal
 from torchbook.content.catalogue import Page
 from torchbook.content.ranking import Text
 from torchbook.why.answers import general_situations, in_general
@@ -52,7 +52,13 @@ def _cause(cause: Cause, page: Page) -> Document:
     )
     text = Text([(1, cause.heading), (1, cause.id)], answer.cause)
     return Document(
-        f"causes/{cause.id}", source, answer.cause, "cause", text=text, in_side_bar=False
+        f"causes/{cause.id}",
+        source,
+        answer.cause,
+        "cause",
+        text=text,
+        part=ERRORS,
+        in_side_bar=False,
     )
 
 
@@ -64,4 +70,4 @@ def cause_documents(book: list[Page]) -> Iterator[Document]:
         f"{summary} The quickest way to yours is to [paste it](../search.html).",
         *(blocks(f"## {page.title}", links_to_causes(page)) for page in book if _causes_of(page)),
     )
-    yield Document("causes/index", source, summary)
+    yield Document(ERRORS.name, source, summary)

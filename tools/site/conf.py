@@ -18,11 +18,21 @@ nb_render_text_lexer = "text"
 nb_code_prompt_show = "Show the code of this figure"
 nb_code_prompt_hide = "Hide the code"
 
+# What a cell printed gets no button, and a console gives its commands alone.
+copybutton_selector = ":not(.stream, .text_plain) > div.highlight pre"
+copybutton_prompt_text = "$ "
+copybutton_line_continuation_character = "\\"
+copybutton_copy_empty_lines = False
+
 templates_path = ["templates"]
 html_theme = "furo"
 html_theme_options = {"top_of_page_buttons": list[str]()}
 pygments_dark_style = "a11y-dark"
 html_static_path = ["static"]
 html_css_files = ["site.css"]
-html_js_files = [("ask.js", {"type": "module"})]
+html_js_files = [(name, {"type": "module"}) for name in ("ask.js", "side_bar.js")]
 html_copy_source = html_show_copyright = html_use_index = False
+
+linkcheck_ignore = ["(?!https?://)"]  # the tests follow the links within the site
+linkcheck_anchors = False  # GitHub makes its anchors with JavaScript
+linkcheck_retries = 3

@@ -9,6 +9,7 @@ from docutils import nodes
 from latex2mathml.converter import convert
 
 from tools.site.document import Document
+from torchbook.running.html_export import LEAST_SCALE
 
 
 def _linked(path: str, document: Document) -> str:
@@ -67,8 +68,19 @@ def _describe_figures(tree: nodes.document, document: Document) -> None:
         figure["alt"] = text
 
 
+def _frame_figures(tree: nodes.document) -> None:
+    """site.css lets a figure scroll in its frame, where shrinking would leave it illegible."""
+    for figure in [one for one in tree.findall(nodes.image) if "width" in one]:
+        least = LEAST_SCALE * float(figure["width"].removesuffix("px"))
+        frame = f'<div class="frame" style="--least-width: {least:.0f}px">'
+        place = figure.parent.index(figure)
+        figure.parent.insert(place + 1, nodes.raw("", "</div>", format="html"))
+        figure.parent.insert(place, nodes.raw("", frame, format="html"))
+
+
 def adapt(tree: nodes.document, document: Document, site: Mapping[str, Document]) -> None:
     _relink(tree, document, site)
     _add_anchors(tree, document)
     _typeset(tree)
     _describe_figures(tree, document)
+    _frame_figures(tree)

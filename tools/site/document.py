@@ -3,8 +3,26 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torchbook.content.ranking import Text
+
+
+class Part(NamedTuple):
+    """A chapter or a list, as the side bar has it."""
+
+    label: str
+    name: str
+    """The address of its first document, without .html."""
+
+    @property
+    def entry(self) -> str:
+        return f"{self.label} <{self.name}>"
+
+
+ERRORS = Part("Errors", "causes/index")
+RECIPES = Part("Recipes", "recipes/index")
+MANUAL = Part("Manual", "README")
 
 
 @dataclass(frozen=True)
@@ -20,6 +38,8 @@ class Document:
     check: str = ""
     """The command that a search offers when this is the best page."""
     suffix: str = ".md"
+    part: Part | None = None
+    """It is named above the title, and marked in the side bar if the document is not there."""
     in_side_bar: bool = True
     figures: Sequence[str] = ()
     """What each figure among its outputs shows."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from tools.site.document import Document, blocks, contents
+from tools.site.document import MANUAL, Document, blocks, contents
 
 
 def manual_documents(root: Path) -> Iterator[Document]:
@@ -12,8 +12,10 @@ def manual_documents(root: Path) -> Iterator[Document]:
     found = [*sorted((root / "docs").rglob("*.md")), *root.glob("CHANGELOG.md")]
     files = {file.relative_to(root).as_posix(): file for file in found}
     order = sorted(files, key=lambda name: readme.rfind(f"]({name})") % len(readme))
-    yield Document("README", blocks(readme, contents(order)), kind="manual")
+    yield Document(MANUAL.name, blocks(readme, contents(order)), kind="manual")
     for name, file in files.items():
-        yield Document(name.removesuffix(".md"), file.read_text("utf-8"), kind="manual")
+        yield Document(
+            name.removesuffix(".md"), file.read_text("utf-8"), kind="manual", part=MANUAL
+        )
     credits = (root / "data" / "README.md").read_text("utf-8")
-    yield Document("data/README", credits, kind="manual", in_side_bar=False)
+    yield Document("data/README", credits, kind="manual", part=MANUAL, in_side_bar=False)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from tools.site.document import Document, blocks, bullets, fenced, literal
+from tools.site.document import RECIPES, Document, blocks, bullets, fenced, literal
 from torchbook.content.catalogue import Page
 from torchbook.content.ranking import Text
 from torchbook.content.recipe_bundle import bundle, recipes, requirements, source_files
@@ -68,6 +68,7 @@ def _recipe(recipe: Path, book: list[Page]) -> Document:
         summary.replace("`", ""),
         "recipe",
         Text([(1, name), (0.5, "\n".join(defined))], summary, defined),
+        part=RECIPES,
         in_side_bar=False,
     )
 
@@ -81,4 +82,4 @@ def recipe_documents(book: list[Page]) -> Iterator[Document]:
         )
         for chapter, group in itertools.groupby(recipes().values(), lambda one: one.parent.name)
     )
-    yield Document("recipes/index", blocks("# Recipes", summary, *sections), summary)
+    yield Document(RECIPES.name, blocks("# Recipes", summary, *sections), summary)

@@ -8,6 +8,8 @@ from jinja2 import DictLoader
 from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 
+LEAST_SCALE = 0.8
+"""A figure scrolls rather than shrink below this, at which its smallest labels have 9 px."""
 # The stock template takes require.js, MathJax and Mermaid from the network. Pages use none.
 _TEMPLATE = """
 {% extends 'lab/index.html.j2' %}
@@ -15,6 +17,8 @@ _TEMPLATE = """
 <style>
 .jp-RenderedMarkdown pre { font-family: var(--jp-code-font-family) !important; font-size: 13px; }
 .jp-RenderedMarkdown .highlight { margin: 0 0 1em 1em; }
+body pre, body .jp-RenderedMarkdown { overflow-x: auto; }
+body .jp-OutputArea-output pre { word-break: normal; }
 </style>
 {% endblock %}
 {% block html_head_js_mathjax %}{% endblock %}
@@ -42,14 +46,16 @@ def to_html(
         theme=theme,
     )
     markup = exporter.from_notebook_node(notebook, {"metadata": {"name": title}})[0]
-    return _with_descriptions(markup, notebook)
+    return _with_legible_figures(markup, notebook)
 
 
-def _with_descriptions(markup: str, notebook: NotebookNode) -> str:
-    """nbconvert drops the text that says what each figure shows."""
+def _with_legible_figures(markup: str, notebook: NotebookNode) -> str:
+    """nbconvert drops the text that says what a figure shows, and shrinks it without limit."""
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     for output in outputs:
         if "image/png" in output.get("data", {}):
-            text = output.metadata.get("image/png", {}).get("alt", "A figure")
-            markup = markup.replace(_NO_DESCRIPTION, f'<img alt="{html.escape(text)}"', 1)
+            figure = output.metadata.get("image/png", {})
+            text = html.escape(figure.get("alt", "A figure"))
+            least = f"min-width: {LEAST_SCALE * figure.get('width', 0):.0f}px"
+            markup = markup.replace(_NO_DESCRIPTION, f'<img alt="{text}" style="{least}"', 1)
     return markup

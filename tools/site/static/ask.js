@@ -3,16 +3,31 @@
 const KEY = "torchbook-question";
 const results = document.getElementById("results");
 const mainBox = document.getElementById("ask");
+let [answered, hasFailed] = ["", false];
+
+function offerRetry(error) {
+  const button = Object.assign(document.createElement("button"), { textContent: "Try again" });
+  button.addEventListener("click", () => ask(mainBox.form));
+  results.replaceChildren(`The search could not run: ${error.message}. `, button);
+}
 
 async function answer(text) {
   mainBox.value = text;
+  answered = mainBox.value;
   results.ariaBusy = "true";
   results.textContent = "Looking it up…";
   try {
+    if (hasFailed) {
+      // A browser remembers a module that failed for as long as the page lives. The request
+      // comes first, as a reload without a network would replace the page with an error.
+      await fetch(location.pathname, { method: "HEAD", cache: "no-store" });
+      return location.reload();
+    }
     const { resultsFor } = await import("./results.js");
     results.replaceChildren(...resultsFor(text));
   } catch (error) {
-    results.textContent = `The search could not run: ${error.message}`;
+    hasFailed = true;
+    offerRetry(error);
   }
   results.ariaBusy = "false";
 }
@@ -20,6 +35,7 @@ async function answer(text) {
 function ask(form) {
   const text = form.querySelector("textarea").value;
   if (!text.trim()) return;
+  form.reset(); // or the next paste would be joined to this text, after Back too
   try {
     sessionStorage.setItem(KEY, text);
   } catch {
@@ -43,6 +59,12 @@ for (const form of document.querySelectorAll("form[role=search]")) {
   });
   form.addEventListener("input", (event) => event.inputType === "insertFromPaste" && ask(form));
 }
+
+// A paste replaces a text that has had its answer, unless the reader has selected a part of it.
+mainBox?.addEventListener("paste", () => {
+  const hasSelection = mainBox.selectionStart < mainBox.selectionEnd;
+  if (answered && mainBox.value.includes(answered.trim()) && !hasSelection) mainBox.select();
+});
 
 // On a phone the theme keeps its box in the closed menu.
 const shortcut = Object.assign(document.createElement("a"), {
