@@ -109,7 +109,7 @@ def estimate_step(
     if any(isinstance(module, fused) for module in model.modules()):
         raise NeedsRealStep(
             "a fused recurrent kernel hides its activations, so an estimate would be several times "
-            "too low; measure_step and measure_up_to run it for real"
+            "too low; use measure_step or measure_up_to"
         )
     try:
         with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), _Ledger() as ledger:
@@ -117,7 +117,7 @@ def estimate_step(
     except _NEEDS_VALUES as error:
         raise NeedsRealStep(
             f"the step cannot run on shapes alone, because of {error.func}; "
-            "measure_step and measure_up_to run it for real"
+            "use measure_step or measure_up_to"
         ) from error
     start = phases[0][1]
     timeline = ledger.timeline(start)
