@@ -21,8 +21,8 @@ OutputSize = Sequence[int | None]
 def adaptive_avg_pool(x: Tensor, output_size: OutputSize) -> Tensor:
     """`F.adaptive_avg_pool1d`, 2d or 3d, by the length of `output_size`. None keeps an axis.
 
-    It pools the last axes of `x`, with operators that export exactly. Raises TypeError if
-    `output_size` is one number, and ValueError for a size below 1 or more sizes than `x` has axes.
+    It uses only operators that export exactly. Raises TypeError if `output_size` is one number, and
+    ValueError for a size below 1 or more sizes than `x` has axes.
     """
     # A box's mean is the mean of its rows' means, so the axes can be pooled one at a time.
     pooled = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -35,8 +35,8 @@ def adaptive_avg_pool(x: Tensor, output_size: OutputSize) -> Tensor:
 def adaptive_max_pool(x: Tensor, output_size: OutputSize) -> Tensor:
     """`F.adaptive_max_pool1d`, 2d or 3d, by the length of `output_size`. None keeps an axis.
 
-    It pools the last axes of `x`, with operators that export exactly. Raises TypeError if
-    `output_size` is one number, and ValueError for a size below 1 or more sizes than `x` has axes.
+    It uses only operators that export exactly. Raises TypeError if `output_size` is one number, and
+    ValueError for a size below 1 or more sizes than `x` has axes.
     """
     for dim, count in _pooled_axes(x, output_size):
         x = _windows(x, dim, count)[0].amax(dim + 1)

@@ -58,7 +58,7 @@ class Cache:
         return {name: feed[name] for name in self._declared}
 
     def step(self, tokens: Array, mask: Array, first_position: int = 0) -> Array:
-        """The logits of the new `tokens`. `mask` and `first_position` are as for `inputs`."""
+        """The logits of the new tokens. It takes the arguments of `inputs`."""
         # The encoder's keys are computed once, and later calls return none.
         names = [name for name in self.feeds if not (self._past and ".encoder." in name)]
         feed = self.inputs(tokens, mask, first_position)
@@ -70,8 +70,7 @@ class Cache:
 def encode(session: Any, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
     """Run the encoder of an encoder-decoder. The result is `generate`'s `encoded`.
 
-    `session` is the encoder's InferenceSession, and `inputs` has an array for each of its inputs,
-    as the tokenizer or processor gives them.
+    `inputs` are the arrays that the tokenizer or processor gives.
     """
     feed = {one.name: np.asarray(inputs[one.name]) for one in session.get_inputs()}
     encoded = {"encoder_hidden_states": session.run(["last_hidden_state"], feed)[0]}
@@ -117,9 +116,9 @@ def decode(
 ) -> Iterator[Array]:
     """Yield each row's likeliest next token, for as long as you ask. Pad prompts on the left.
 
-    `session` is the decoder's InferenceSession. `input_ids` and `attention_mask` are
-    (batch, length), each result is (batch,), and `encoded` comes from `encode`. Raises ValueError
-    if the shapes differ, a row ends in padding, or the file keeps no cache.
+    `input_ids` and `attention_mask` are (batch, length), each result is (batch,), and `encoded`
+    comes from `encode`. Raises ValueError if the shapes differ, a row ends in padding, or the file
+    keeps no cache.
     """
     tokens = np.asarray(input_ids, np.int64)
     mask = np.ones_like(tokens) if attention_mask is None else np.asarray(attention_mask, np.int64)
@@ -151,8 +150,8 @@ def generate(
     For an encoder-decoder, `input_ids` are the decoder's start tokens, and `encoded` comes from
     `encode`. No sampling, penalty or suppression of the model's generation config is applied.
 
-    `session` and `attention_mask` are as for `decode`. A row ends at an `eos_token_id`, and goes on
-    with `pad_token_id`. Raises ValueError as `decode` does, and for fewer than one new token.
+    Pad prompts on the left. A row ends at an `eos_token_id`, and goes on with `pad_token_id`.
+    Raises ValueError as `decode` does, and for fewer than one new token.
     """
     if max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}")

@@ -143,8 +143,8 @@ def compare(
     `export` is an ONNX file or a `Runner`. Each element may differ by its own rounding, unless
     `tolerance` gives one share of each output's scale instead. Raises `Mismatch`.
 
-    `model` must be the original nn.Module, or TypeError is raised. Raises ValueError in training
-    mode or without an example, and WeakReference if the model's outputs are near zero.
+    The model must be the original nn.Module, and not a trace. Raises ValueError in training mode or
+    without an example, and WeakReference if the model's outputs are near zero.
     """
     derived = isinstance(model, torch.jit.ScriptModule) or hasattr(model, "range_constraints")
     if derived or not isinstance(model, nn.Module):

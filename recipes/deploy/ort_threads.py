@@ -69,7 +69,7 @@ class Timing:
 def available_cpus(cgroup: File = "/sys/fs/cgroup") -> int:
     """The physical cores that this process may use, within its container's CPU quota.
 
-    The quota is read from the folder `cgroup`. The result is at least 1.
+    The result is at least 1.
     """
     counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
@@ -83,7 +83,7 @@ def available_cpus(cgroup: File = "/sys/fs/cgroup") -> int:
 
 
 def open_session(file: File, settings: Settings, options: Any = None) -> Any:
-    """An `InferenceSession` for `file` on the CPU, with the threads that `settings` asks for.
+    """An `InferenceSession` on the CPU, with its threads and their spinning set.
 
     `options` are `SessionOptions` to start from. Raises ValueError for fewer than one thread.
     """
@@ -101,8 +101,8 @@ def time_in_turn(
     """Time each call in every round, so that a change in the machine's load meets all alike.
 
     Warm-up runs are left out, and a quick call is repeated until it can be timed. A `pause` after
-    each turn lets spinning threads fall asleep, so that they do not slow the next one down. It
-    returns a `Timing` under each key of `calls`, and raises ValueError for fewer than two `rounds`.
+    each turn lets spinning threads fall asleep, so that they do not slow the next one down. Raises
+    ValueError for fewer than two rounds.
     """
     if rounds < 2:
         raise ValueError(f"a spread needs at least 2 rounds, not {rounds}")
@@ -136,9 +136,8 @@ def time_settings(
     """Time `file` on 1, 2, 4, ... threads, with and without spinning.
 
     `between` is the rest of your loop, such as preprocessing in torch. It is timed with each run,
-    as it competes for the same cores. Every setting holds a copy of the weights meanwhile. `feed`
-    has the inputs by name. The counts go up to `most_threads`, by default the available cores, and
-    each is timed in so many `rounds`.
+    as it competes for the same cores. Every setting holds a copy of the weights meanwhile. By
+    default the counts go up to the available cores.
     """
     most = most_threads or available_cpus()
     counts = sorted({most, *(2**power for power in range(most.bit_length()))})
@@ -156,8 +155,7 @@ def slowest_nodes(
 ) -> list[tuple[str, str, float]]:
     """(node, operator, share of the time), slowest first, after the runtime's own fusions.
 
-    `file` is profiled on one thread, for so many `runs` on `feed`, which has the inputs by name.
-    Raises ValueError for fewer than one run.
+    The file is profiled on one thread. Raises ValueError for fewer than one run.
     """
     if runs < 1:
         raise ValueError(f"a profile needs at least 1 run, not {runs}")

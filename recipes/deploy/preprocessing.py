@@ -152,9 +152,8 @@ class Preprocess(nn.Module):
 
     It takes the central square of `crop` times the shorter side, resizes that to `size` with
     antialiasing, as Pillow does, and normalises it. With `bgr`, the input is in OpenCV's order.
-    `mode` is the resize's, and `mean` and `std` are for values in [0, 1]. The result is float32
-    (batch, 3, size, size). Raises ValueError for any other input, or a `crop` that is not above 0
-    and up to 1.
+    `mean` and `std` are for values in [0, 1]. The result is float32 (batch, 3, size, size). Raises
+    ValueError for any other input, or a `crop` that is not above 0 and up to 1.
     """
 
     mean: Tensor

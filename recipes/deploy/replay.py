@@ -170,7 +170,7 @@ def _judge_output(got: Any, wanted: Any) -> tuple[float, str]:
 
 
 def judge_probe(sessions: Sequence[Any], probe: Any) -> tuple[float, str]:
-    """The largest error of `sessions` on `probe` as a share of its bound, and where it lies."""
+    """The largest error as a share of its bound, and where it lies."""
     try:
         made = list(run_probe(sessions, probe))
     except Exception as error:  # the runtime's exceptions share no base class
@@ -246,7 +246,7 @@ def check(
     *,
     options: Mapping[str, str] | None = None,
 ) -> Verdict:
-    """Run the probes in `folder` on `file`, with the runtime's `provider` and its `options`.
+    """Run a check's probes on an ONNX file.
 
     An option that starts with "session." is an entry of the session's configuration.
     Where a model has two files, `file` is either one, or their folder. Raises ValueError if the

@@ -18,8 +18,7 @@ __all__ = ["SameConv2d", "same_padding", "with_auto_pad"]
 def same_padding(size: int, kernel: int, stride: int, dilation: int = 1) -> tuple[int, int]:
     """The zeros before and after one axis that make its output ceil(size / stride) long.
 
-    `kernel`, `stride` and `dilation` are the convolution's on that axis, and raise ValueError below
-    1. An odd zero goes after, as in TensorFlow.
+    An odd zero goes after, as in TensorFlow.
     """
     if min(kernel, stride, dilation) < 1:
         raise ValueError(f"kernel, stride, dilation must be 1 or more: {kernel, stride, dilation}")
@@ -33,7 +32,7 @@ def same_padding(size: int, kernel: int, stride: int, dilation: int = 1) -> tupl
 class SameConv2d(nn.Conv2d):
     """`nn.Conv2d` with SAME zero padding at any stride. Leave `padding` at 0.
 
-    Each side of `x` becomes ceil(size / stride) long. A call raises ValueError if `padding` or
+    Each side becomes ceil(size / stride) long. A call raises ValueError if `padding` or
     `padding_mode` was set.
     """
 

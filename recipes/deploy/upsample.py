@@ -32,7 +32,7 @@ class MatrixResize(nn.Module):
     """`F.interpolate` for (..., height, width) inputs of `input_size`, as two MatMul nodes.
 
     `options` are its `mode`, `align_corners`, `antialias` and `recompute_scale_factor`. Give either
-    `size` or `scale_factor`, or ValueError is raised. A call raises ValueError for an `x` of
+    `size` or `scale_factor`, or ValueError is raised. A call raises ValueError for an input of
     another size, and TypeError for integers.
     """
 

@@ -49,14 +49,14 @@ def _require_bool(keep: Tensor) -> None:
 def to_additive(keep: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """What to add to the scores: 0 where `keep` is True, else the lowest finite number of `dtype`.
 
-    The result has the shape of `keep`. Raises TypeError unless `keep` is bool.
+    Raises TypeError unless `keep` is bool.
     """
     _require_bool(keep)
     return torch.zeros_like(keep, dtype=dtype).masked_fill(~keep, torch.finfo(dtype).min)
 
 
 def from_additive(mask: Tensor) -> Tensor:
-    """From an additive `mask` to a bool one that is True where a query may look.
+    """From an additive mask to a bool one that is True where a query may look.
 
     It also reads -10000, -1e9 and -inf. Raises ValueError unless every value is a float that is 0,
     or -1000 or less.

@@ -35,7 +35,7 @@ def to_layout(weight: Tensor, layout: Layout, *, transposed: bool, groups: int =
 
 
 def from_layout(weight: Tensor, layout: Layout, *, transposed: bool, groups: int = 1) -> Tensor:
-    """Undo `to_layout`: a copy of `weight`, which is in `layout`, as the PyTorch layer stores it.
+    """Undo `to_layout`: a copy of the weight as the PyTorch layer stores it.
 
     Pass the layer's own `transposed` and `groups`. Raises ValueError as `to_layout` does.
     """

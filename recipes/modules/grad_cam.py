@@ -18,7 +18,7 @@ Target = int | Sequence[int] | Tensor | Callable[[Any], Tensor] | None
 
 @dataclass(frozen=True)
 class Explanation:
-    """What `grad_cam` returns: a heat map for each image, and the name of its `layer`."""
+    """A heat map for each image, and the name of the layer that was used."""
 
     heat: Tensor
     """(N, H, W) like the images, each scaled to a peak of 1; all 0 if nothing raised its score."""

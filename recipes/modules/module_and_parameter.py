@@ -16,7 +16,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 @dataclass(frozen=True)
 class Unregistered:
-    """A layer or tensor that the model holds but has not registered, and the `fix` in words."""
+    """A layer or tensor that the model holds but has not registered, and how to register it."""
 
     path: str
     """From the model, such as `encoder.blocks[0]`."""
@@ -30,8 +30,7 @@ def find_unregistered(model: nn.Module) -> list[Unregistered]:
 
     Looks at every submodule's attributes, and inside lists, tuples, sets, deques, mappings,
     dataclasses and namespaces. A second reference to something registered is not reported. Call it
-    on a model that has not run yet, or outputs that it keeps are listed too. Raises TypeError
-    unless `model` is an nn.Module.
+    on a model that has not run yet, or outputs that it keeps are listed too.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")

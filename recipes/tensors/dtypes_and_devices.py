@@ -41,8 +41,7 @@ def move(
     """A batch of the same structure with every tensor on `device`. The original is unchanged.
 
     It looks inside tuples, lists, mappings and dataclasses. `dtype` applies to floats only, so
-    labels and masks keep their types. `non_blocking` goes to `Tensor.to`. Raises ValueError if
-    `dtype` is not a floating-point type.
+    labels and masks keep their types. Raises ValueError if `dtype` is not a floating-point type.
     """
     if dtype is not None and not dtype.is_floating_point:
         raise ValueError(f"dtype is for the floating-point tensors, and cannot be {dtype}")

@@ -21,9 +21,8 @@ def zoom(
     Order 1 is linear, for up to three axes of floats. Order 0 copies the nearest element, so it
     suits label maps and takes any dtype. `grid_mode=False` is PyTorch's `align_corners=True`.
 
-    Each such axis of `x` is scaled by its factor, and the axes before them are kept. Raises
-    TypeError for order 1 on integers, and ValueError for another order or for factors that leave
-    nothing.
+    Raises TypeError for order 1 on integers, and ValueError for another order or for factors that
+    leave nothing.
     """
     sizes = _new_sizes(x, factors)
     if order == 0:

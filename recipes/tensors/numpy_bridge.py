@@ -24,7 +24,7 @@ def why_not_shareable(array: NDArray[Any]) -> str | None:
 
 
 def to_tensor(array: NDArray[Any] | np.generic, *, copy: bool | None = None) -> Tensor:
-    """A tensor of the values of `array`, which shares its memory if that is safe.
+    """A tensor that shares the array's memory if that is safe, and otherwise a copy.
 
     `copy=True` always copies. `copy=False` raises ValueError rather than copy, for code that writes
     through. Raises TypeError for a masked array, and for one that does not hold numbers.

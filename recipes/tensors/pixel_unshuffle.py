@@ -45,7 +45,7 @@ def reorder_channels(
 
 
 def space_to_depth(x: Tensor, factor: int, *, order: Order = "torch") -> Tensor:
-    """Move each block of `factor` by `factor` pixels of `x` into channels.
+    """Move each block of `factor` by `factor` pixels into channels.
 
     (..., C, H * factor, W * factor) -> (..., C * factor**2, H, W). `order` is "torch" as in
     PixelUnshuffle, "onnx" as in SpaceToDepth, or "focus" as in YOLO. Raises ValueError for another
@@ -56,7 +56,7 @@ def space_to_depth(x: Tensor, factor: int, *, order: Order = "torch") -> Tensor:
 
 
 def depth_to_space(x: Tensor, factor: int, *, order: Order = "torch") -> Tensor:
-    """Undo `space_to_depth`, for an `x` whose channels are in `order`.
+    """Undo `space_to_depth` of the same `order`.
 
     (..., C * factor**2, H, W) -> (..., C, H * factor, W * factor). Raises ValueError for an unknown
     order, or unless the channels are a multiple of `factor**2`.

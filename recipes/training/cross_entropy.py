@@ -19,8 +19,8 @@ def per_sample_cross_entropy(
 
     logits (N, C, ...), target (N, ...) of class indices or (N, C, ...) of probabilities -> (N,).
     `weight` scales the losses and leaves the count alone, so it is not divided out again.
-    `ignore_index` and `label_smoothing` are as in `F.cross_entropy`. Raises ValueError if the
-    shapes do not fit, and TypeError for class indices that are not integers.
+    Raises ValueError if the shapes do not fit, and TypeError for class indices that are not
+    integers.
     """
     target = _checked_target(logits, target)
     losses = F.cross_entropy(

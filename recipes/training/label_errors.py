@@ -23,7 +23,7 @@ _Reader = tuple[int | str, Callable[[], Any]]
 
 @dataclass(frozen=True)
 class BadSample:
-    """A sample that has labels out of range or could not be read, with the `problem` in words."""
+    """A sample that has labels out of range or could not be read."""
 
     name: int | str
     """The index in the data set, or the path inside the folder."""
@@ -34,7 +34,7 @@ class BadSample:
 
 @dataclass(frozen=True)
 class LabelReport:
-    """What a scan found in so many `samples`. `bad` is empty if all is well. Print it."""
+    """What a scan found. `bad` is empty if all is well. Print it."""
 
     samples: int
     counts: dict[int, int]
@@ -60,9 +60,8 @@ def scan_labels(
     """Check that `target(sample)` holds only class indices, for every sample.
 
     A target is a number, or a list, array, tensor or PIL image of them. A sample that fails to load
-    is reported, and the scan goes on. One sample is in memory at a time. The labels of `dataset`
-    must be 0 to `num_classes - 1`, or `ignore_index`. Raises ValueError if there is no sample or no
-    class.
+    is reported, and the scan goes on. One sample is in memory at a time. A label must be 0 to
+    `num_classes - 1`, or `ignore_index`. Raises ValueError if there is no sample or no class.
     """
     return _scan(_dataset_readers(dataset, target), num_classes, ignore_index)
 
@@ -72,8 +71,7 @@ def scan_masks(
 ) -> LabelReport:
     """As `scan_labels`, for the images and .npy files in a folder and its subfolders.
 
-    Labels must be 0 to `num_classes - 1`, or `ignore_index`. Raises NotADirectoryError if `folder`
-    is none, FileNotFoundError if it holds no mask, and ValueError if there is no class.
+    Raises FileNotFoundError if the folder holds no mask.
     """
     root = Path(folder).expanduser()
     if not root.is_dir():
@@ -88,7 +86,7 @@ def scan_masks(
 def read_mask(path: str | os.PathLike[str]) -> NDArray[Any]:
     """The labels that a file stores: a palette's indices and not its colours, unscaled, upright.
 
-    `path` is an image or a .npy file. Raises ValueError for an image that holds colours.
+    It reads images and .npy files. Raises ValueError for an image that holds colours.
     """
     if Path(path).suffix.lower() == ".npy":
         with Path(path).open("rb") as file:

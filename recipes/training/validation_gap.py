@@ -112,7 +112,7 @@ class Gap:
 
 
 def split_gap(model: nn.Module, loss_fn: Any, train: Any, validation: Any) -> Gap:
-    """`evaluate` `model` with `loss_fn` on `train` in both modes, and on `validation` in eval mode.
+    """Score the training data in both modes and the validation data in eval mode, with `evaluate`.
 
     Both passes over `train` start from one random state. Its augmentation counts as a difference of
     the data, so leave that off to measure overfitting alone.

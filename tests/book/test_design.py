@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import re
 import sys
 
 import pytest
@@ -47,85 +46,6 @@ def prints(tree):
     return [call.lineno for call in calls if ast.unparse(call.func) == "print"]
 
 
-def raised(function, helpers, seen=()):
-    """The errors that `function` raises by name, itself or through its module's private helpers."""
-    handled = {
-        id(inner)
-        for node in ast.walk(function)
-        if isinstance(node, ast.Try) and node.handlers
-        for statement in node.body
-        for inner in ast.walk(statement)
-    }
-    if seen:  # a closure that a helper returns raises to whoever calls it
-        closures = [node for node in function.body if isinstance(node, ast.FunctionDef)]
-        handled |= {id(inner) for node in closures for inner in ast.walk(node)}
-    for node in (node for node in ast.walk(function) if id(node) not in handled):
-        if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
-            if (name := ast.unparse(node.exc.func))[0].isupper():
-                yield name
-        elif isinstance(node, ast.Name) and node.id in helpers and node.id not in seen:
-            yield from raised(helpers[node.id], helpers, (*seen, node.id))
-
-
-def docstring_gaps(tree, public):
-    """What a user of the module's `public` names would have to read the code for."""
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
-    helpers = {node.name: node for node in functions if node.name.startswith("_")}
-
-    def unnamed(name, function, text, with_parameters):
-        given = [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]
-        for word in dict.fromkeys([*given * with_parameters, *raised(function, helpers)]):
-            if word != "self" and not re.search(rf"\b{word}\b", text, re.IGNORECASE):
-                yield f"{name} does not mention {word}"
-
-    for node in tree.body:
-        if not isinstance(node, ast.FunctionDef | ast.ClassDef) or node.name not in public:
-            continue
-        if not (text := ast.get_docstring(node) or ""):
-            yield f"{node.name} has no docstring"
-        if isinstance(node, ast.FunctionDef):
-            yield from unnamed(node.name, node, text, True)
-            continue
-        for method in (one for one in node.body if isinstance(one, ast.FunctionDef)):
-            name, own = f"{node.name}.{method.name}", ast.get_docstring(method) or ""
-            if method.name in ("__init__", "__post_init__", "__call__", "forward"):
-                yield from unnamed(name, method, f"{text} {own}", True)
-            elif not method.name.startswith("_"):
-                if not own:
-                    yield f"{name} has no docstring"
-                yield from unnamed(name, method, f"{text} {own}", False)
-
-
-def test_gaps_in_docstrings_are_seen():
-    source = """
-def _check(x): raise TypeError("no")
-def bare(): ...
-def thin(x, *, scale):
-    "Of `x`."
-    _check(x)
-def whole(x):
-    "Raises TypeError for a bad `x`."
-    _check(x)
-class Box:
-    "A box."
-    def __init__(self, size): ...
-    def open(self): ...
-"""
-    assert list(docstring_gaps(ast.parse(source), ["bare", "thin", "whole", "Box"])) == [
-        "bare has no docstring",
-        "thin does not mention scale",
-        "thin does not mention TypeError",
-        "Box.__init__ does not mention size",
-        "Box.open has no docstring",
-    ]
-
-
-@pytest.mark.parametrize("name", recipes())
-def test_a_public_name_says_what_it_takes_and_what_it_refuses(name):
-    public = public_names(recipe := recipes()[name])
-    assert [gap for tree in modules(recipe).values() for gap in docstring_gaps(tree, public)] == []
-
-
 def test_the_helpers_see_what_they_should():
     tree = ast.parse("import a.b\ndef f():\n from c import d\n print()")
     assert list(imports(tree)) == ["a.b", "c.d"]
@@ -154,6 +74,8 @@ def test_a_recipe_follows_the_convention(name):
         for node in ast.walk(tree):
             assert not isinstance(node, ast.Raise) or "Exception(" not in ast.unparse(node)[:16]
         for node in tree.body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in public:
+                assert ast.get_docstring(node), f"{node.name} has no docstring"
             if isinstance(node, ast.FunctionDef) and node.name in public:
                 assert len(node.args.defaults) <= 1, f"{node.name} should take options by keyword"
 

@@ -254,8 +254,7 @@ def compare_models(
 
         compare_models(model, "model.onnx", examples=[torch.randn(2, 3, 224, 224)]).verdict
 
-    The `reference` is taken to be right, and the `candidate` is judged. A difference raises
-    nothing, and is in the result. The same `seed` gives the same probes.
+    A difference between the two is reported in the result, and raises no error.
     """
     examples = examples or [one[1] for one in (reference, candidate) if isinstance(one, tuple)][:1]
     require_values(None, examples)

@@ -45,7 +45,7 @@ def _uncopyable(model: nn.Module) -> Iterator[Any]:
 
 
 def shallow_twin(model: nn.Module) -> nn.Module:
-    """A deep copy of `model`, except that its weights share their memory with the original's."""
+    """A deep copy whose weights share their memory with the original's."""
     # A cached activation, or a weight that weight_norm computed, refuses to be copied.
     memo: dict[int, Any] = {
         id(t): t.detach().clone() for t in tensors_in(attributes_of(model)) if not t.is_leaf
@@ -73,8 +73,8 @@ def plain_cond() -> AbstractContextManager[Any]:
 class Eager:
     """Runs `model` on named tensors. Each run has a copy, so none sees what another one cached.
 
-    Call it with `inputs` named as in `signature`, and it returns the outputs by name. It can be the
-    reference or the candidate of `verify`.
+    Inputs and outputs are named as in the signature. It can be the reference or the candidate of
+    `verify`.
     """
 
     def __init__(self, model: nn.Module, signature: Signature) -> None:

@@ -20,7 +20,7 @@ _SPARE_SIZES = [(2, 3, 0), (1, 7, 0), (1, 96, 0)]
 
 
 def axes_of(summary: Summary) -> Axes:
-    """The free axes that the file of `summary` declares, as {input: {axis: name}}."""
+    """The free axes that the file declares, as {input: {axis: name}}."""
     return {
         value.name: {axis: size for axis, size in enumerate(value.shape) if isinstance(size, str)}
         for value in summary.inputs
@@ -29,12 +29,12 @@ def axes_of(summary: Summary) -> Axes:
 
 
 def types_of(summary: Summary) -> Types:
-    """The dtype of each input that the file of `summary` declares, for `split_example`."""
+    """The dtype of each input that the file declares, for `split_example`."""
     return {value.name: getattr(torch, value.dtype, None) for value in summary.inputs}
 
 
 def unvaried_axes(summary: Summary, examples: Iterable[Tensors]) -> list[tuple[str, int]]:
-    """The free axes of `summary` that have one size in all `examples`, each with that size."""
+    """The free axes that have one size in all the examples, each with that size."""
     sizes = [sizes_of(example, axes_of(summary)) for example in examples]
     return [(axis, n) for axis, n in sizes[0].items() if all(one[axis] == n for one in sizes)]
 
@@ -45,7 +45,7 @@ def as_inputs(example: Mapping[str, Any]) -> Tensors:
 
 
 def made_up_examples(file: OnnxFile, summary: Summary) -> list[Tensors]:
-    """Random inputs that `file` runs on, at several sizes, shaped as its `summary` declares.
+    """Random inputs that the file runs on, at several sizes.
 
     Raises ValueError if it runs on none.
     """
@@ -69,7 +69,7 @@ def file_probes(
 ) -> Sequence[Probe]:
     """The examples, and every kind of values but `skip` at the sizes of the first.
 
-    Only the probes that `file` runs on are returned. Its `summary` says which axes are free.
+    Only the probes that the file runs on are returned.
     """
     axes = axes_of(summary)
     if not all(isinstance(value, Tensor) for value in examples[0].values()):

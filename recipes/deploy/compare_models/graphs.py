@@ -83,7 +83,7 @@ def _divides(value: ir.Value) -> bool:
 
 
 def usage_of(model: ir.Model) -> Usage:
-    """How the graph of `model` uses its inputs, and the constants that it compares with."""
+    """How the graph uses its inputs, and the constants that it compares with."""
     usage, nodes = Usage(), list(model.graph.all_nodes())
     for node in nodes:
         if node.op_type in _COMPARES | {"Mod"}:

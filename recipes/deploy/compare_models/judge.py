@@ -274,7 +274,7 @@ class _Output:
 
 
 def bounds_of(expected: Tensors, seen: Iterable[Witness]) -> Tensors:
-    """How far each element of `expected` may differ, once all the witnesses `seen` are heard.
+    """How far each element may differ, given what rounding did to it in all the witnesses.
 
     The bound is infinite where ties decide a whole number. An output whose shape they decide is
     left out.
@@ -340,8 +340,7 @@ class Close:
     `slack` multiplies what the witnesses show, for a runtime that approximates more than torch.
     A `tolerance` replaces the witnesses with a share of each output's largest value, by dtype.
 
-    Call it with the `expected` and `actual` outputs and the witnesses `seen`, as `verify` does. It
-    matches outputs in order, and returns a `Judgement` with a fault if they differ.
+    Outputs are paired in order, not by name.
     """
 
     tolerance: Tolerance = None

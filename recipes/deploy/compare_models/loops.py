@@ -24,8 +24,7 @@ def carry(
 ) -> Iterator[tuple[Tensors, Tensors]]:
     """Yield the inputs and outputs of each of `calls`, made with the state of the one before.
 
-    `step` makes each call. `feeds` is {output: the input that it becomes}, and `state` has those
-    inputs for the first call.
+    `feeds` is {output: the input that it becomes}, and `state` has those inputs for the first call.
     """
     for call in calls:
         outputs = step(inputs := state | call)

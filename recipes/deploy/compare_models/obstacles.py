@@ -11,7 +11,7 @@ from .trees import Example, tensors_in
 
 
 def require_values(model: nn.Module | None, examples: Sequence[Example]) -> None:
-    """Raise ValueError if `model` or `examples` are on the meta device, or the first is empty."""
+    """Raise ValueError for a model or example on the meta device, or an empty first example."""
     weights = (
         itertools.chain(model.named_parameters(), model.named_buffers())
         if model is not None
@@ -33,7 +33,7 @@ def require_values(model: nn.Module | None, examples: Sequence[Example]) -> None
 
 
 def not_finite(outputs: Tensors, inputs: Tensors, weights: Tensors) -> str | None:
-    """Why `outputs` are NaN or infinite, if they are: the first such of `weights` or `inputs`."""
+    """If an output is NaN or infinite, say so, and name a weight or input that holds NaN."""
     if all(output.isfinite().all() for output in outputs.values()):
         return None
     suspects = [("the weight", weights), ("the example's", inputs)]
@@ -47,11 +47,11 @@ def not_finite(outputs: Tensors, inputs: Tensors, weights: Tensors) -> str | Non
 
 
 def differ(first: Tensors, second: Tensors) -> bool:
-    """Whether a `first` and a `second` run differ by more than the alignment of memory explains."""
+    """Whether two runs differ by more than the alignment of memory explains."""
     return bool(Close(1e-5)(first, second, ()).fault)
 
 
 def is_random(subject: Callable[[Tensors], Tensors], inputs: Tensors) -> bool:
-    """Whether three runs of `subject` on the same `inputs` differ."""
+    """Whether three runs on the same inputs differ."""
     first = subject(inputs)
     return any(differ(first, subject(inputs)) for _ in range(2))

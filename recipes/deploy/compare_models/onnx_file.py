@@ -123,8 +123,8 @@ class OnnxFile:
     With `literal`, the runtime's own optimiser is off. It is a simplifier too, and can make the
     very mistakes that a comparison of two files is looking for.
 
-    A call returns the outputs by name, from the CPU. Raises FileNotFoundError if there is no such
-    `file`. It is loaded on first use, and RunError is raised if that or a run fails.
+    A call returns the outputs by name, from the CPU. The file is loaded on first use, and RunError
+    is raised if that or a run fails.
     """
 
     def __init__(self, file: str | os.PathLike[str] | bytes, *, literal: bool = False) -> None:

@@ -70,7 +70,7 @@ def in_model_code(file: str) -> bool:
 
 
 def place_of_lines(module: str, lines: Iterable[Line]) -> Place:
-    """The place in `module` for a call stack of (file, number) `lines`, outermost first."""
+    """The place for a call stack, given as (file, line) pairs with the outermost first."""
     stack: list[Line] = []
     for line in lines:
         if line[0] == call.__code__.co_filename:

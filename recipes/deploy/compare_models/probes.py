@@ -78,8 +78,8 @@ class ProbeMaker:
     """Collects probes for `examples`, whose free `axes` stay inside `ranges`.
 
     It runs `reference` on each new probe, to look for other sizes where one is rejected. The same
-    calls with the same `seed` give the same `probes`. `usage` is the reference's own. Call the
-    `add` methods, and then hand the probes to `verify`.
+    calls with the same seed give the same probes. Call the `add` methods, and then hand the probes
+    to `verify`.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ def bytes_in(tree: Any) -> int:
 
 
 def digest_of(tree: Any) -> bytes:
-    """Equal for the tensors in one `tree` and another only if their shapes, types and bits are."""
+    """A digest of the shapes, types and bits of all the nested tensors."""
     digest = hashlib.sha1()
     for tensor in tensors_in(tree):
         plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()

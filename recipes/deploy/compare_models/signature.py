@@ -41,7 +41,7 @@ def outputs_of(result: Any, taken: Iterable[str] = ()) -> Tensors:
 
 
 def sizes_of(inputs: Mapping[str, Any], axes: Axes) -> dict[str, int]:
-    """The size in `inputs` of each free axis, by its name. `axes` is {input: {axis: name}}."""
+    """The size of each free axis, by its name. `axes` is {input: {axis: name}}."""
     return {n: inputs[key].shape[axis] for key in axes for axis, n in sorted(axes[key].items())}
 
 

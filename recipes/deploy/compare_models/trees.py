@@ -67,7 +67,7 @@ def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    """The tensors in the nested `tree`, in the order in which a file takes or returns them."""
+    """The nested tensors, in the order in which a file takes or returns them."""
     return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 

@@ -114,7 +114,7 @@ def _without_undefined(expected: Tensors, actual: Tensors) -> Tensors:
 
 @dataclass(frozen=True)
 class Replayed:
-    """What a reference and a candidate gave for one `probe`, or the errors that they raised."""
+    """What a reference and a candidate gave for one probe, or the errors that they raised."""
 
     probe: Probe
     expected: Tensors | Exception
@@ -149,7 +149,7 @@ def _answer(subject: Subject, inputs: Tensors, may_raise: bool = True) -> Tensor
 def replay(
     reference: Subject, candidate: Subject, probes: Iterable[Probe], room: float = 0
 ) -> Iterator[Replayed]:
-    """Run `reference` and then `candidate` on `probes`, in rounds of growing length.
+    """Run the reference and then the candidate, in rounds of growing length.
 
     Only one side works at a time, so two large models need not fit the memory together. The first
     rounds are short, as a caller may stop at the first failure. A round ends at 30 MB of tensors,
@@ -179,7 +179,7 @@ def verify(
     probes: Iterable[Probe],
     judge: Judge = Close(),  # noqa: B008
 ) -> Verification:
-    """Measure `candidate` against `reference` on each of `probes`. A mismatch raises nothing.
+    """Measure the candidate against the reference on each probe. A mismatch raises nothing.
 
     Each side is a subject such as `Eager` or `OnnxFile`, and `judge` decides what counts as equal.
     A probe that the reference rejects is dropped, but on one of the user's own examples its error

@@ -106,7 +106,7 @@ def _partner(name: str, weight: Tensor, others: Tensors) -> tuple[str, bool] | N
 
 
 def differing_weights(reference: Tensors, candidate: Tensors) -> Iterator[Difference]:
-    """The weights of `reference` and `candidate`, both by name, that are paired and differ.
+    """The weights that have a partner on the other side, and differ from it.
 
     Two weights of one shape, as they are or transposed, are paired by their name or by most of
     their values. Each side looks for partners, as a file may hold a tied weight twice.
@@ -122,7 +122,7 @@ def differing_weights(reference: Tensors, candidate: Tensors) -> Iterator[Differ
 
 
 def require_shown(hidden: Sequence[Difference]) -> None:
-    """Raise ValueError if there are `hidden` differences, on which no probe depends."""
+    """Raise ValueError if some weights differ and no probe depends on them."""
     if hidden:
         more = f" (and so for {len(hidden) - 1:,} more weights)" * (len(hidden) > 1)
         raise ValueError(

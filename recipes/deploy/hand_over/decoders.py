@@ -90,8 +90,7 @@ def write_decoder_check(
     """Write a check to `folder` that runs the decoding loop of a transformers `model`.
 
     `files` are what `verified_generation` wrote: a decoder, or an encoder and then its decoder.
-    `example` is what the tokenizer or processor gives. `conditions`, `samples`, `progress` and the
-    errors are as for `write_check`, and other files than those raise ValueError.
+    `example` is what the tokenizer or processor gives. The rest is as for `write_check`.
     """
     require_free(folder)
     summaries, sessions = opened(files)

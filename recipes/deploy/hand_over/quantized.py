@@ -130,8 +130,7 @@ def write_quantized_check(
     """Write a check to `folder` that holds the quantised `file` to what it computes here.
 
     `source` is the float file that it was made from, and `example` is one batch of the data, as
-    `quantize` takes it. `conditions`, `samples`, `progress` and the errors, Mismatch among
-    them, are as for `write_check`.
+    `quantize` takes it. The rest is as for `write_check`.
     """
     require_free(folder)
     (summary, original), sessions = opened([file, source])

@@ -9,7 +9,7 @@ from onnx_ir.passes import common as passes
 
 
 class Nodes:
-    """Appends nodes to `graph`."""
+    """Appends nodes to a graph."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
@@ -36,7 +36,7 @@ class Nodes:
 
 
 def tidy(model: ir.Model) -> None:
-    """Sort the nodes of `model`, drop those that are unused, and make its names unique."""
+    """Sort the nodes, drop those that are unused, and make all names unique, in place."""
     unused, order = passes.RemoveUnusedNodesPass(), passes.TopologicalSortPass()
     ir.passes.Sequential(order, unused, passes.NameFixPass())(model)
 
@@ -62,7 +62,7 @@ def as_branch(part: ir.Model, whole: ir.Model, prefix: str) -> ir.Graph:
 
 
 def share_weights_of_branches(model: ir.Model) -> None:
-    """Move the weights of the branches of `model` to its main graph, where each is stored once."""
+    """Move the weights of all branches to the main graph, where each is stored once."""
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     passes.DeduplicateHashedInitializersPass()(model)
     tidy(model)

@@ -36,9 +36,9 @@ def export(
     model is traced, and not while it serves as the reference. `options` go to `torch.onnx.export`.
 
     `example` is a tensor, a tuple of arguments or a dict of them, and `dynamic` is {argument:
-    {axis: name}}. `exporter` is "dynamo" or "legacy", and writes `opset`. The file is compared with
-    the model, with `tolerance` as for `compare`, and raises Mismatch if it differs. Raises
-    ValueError in training mode, or for an axis that is never varied.
+    {axis: name}}. `exporter` is "dynamo" or "legacy". The file is compared with the model, with
+    `tolerance` as for `compare`, and raises Mismatch if it differs. Raises ValueError in training
+    mode, or for an axis that is never varied.
     """
     if model.training:
         raise ValueError("the model is in training mode; call model.eval() before exporting")

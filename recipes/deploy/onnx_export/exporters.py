@@ -161,9 +161,8 @@ def to_onnx(
 
     `finish` is given the traced outputs by name, and returns those that the graph is to have.
 
-    `signature` gives the names and free axes, and `options` go to `torch.onnx.export`. Raises
-    ValueError unless `exporter` is "dynamo" or "legacy", and RuntimeError if it cannot write
-    `opset` or loses an output.
+    `options` go to `torch.onnx.export`. Raises ValueError unless `exporter` is "dynamo" or
+    "legacy", and RuntimeError if it cannot write `opset` or loses an output.
     """
     if exporter not in ("dynamo", "legacy"):
         raise ValueError(f'exporter is "dynamo" or "legacy", not {exporter!r}')

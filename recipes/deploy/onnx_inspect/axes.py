@@ -10,7 +10,7 @@ from .values import value_of
 
 
 def parse_sizes(words: str) -> dict[str, int]:
-    """`words` such as "batch:1, height:224" as a dict. An equals sign does as well as a colon.
+    """Read a text such as "batch:1, height:224". An equals sign does as well as a colon.
 
     Raises ValueError for an item of another form, or a name that comes twice.
     """

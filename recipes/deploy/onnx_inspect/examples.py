@@ -40,9 +40,8 @@ def example_inputs(
     """An array for each input. Axes that share a name share a size.
 
     A free axis that `sizes` does not name is `batch` long if it comes first. The others are
-    `length`, `length + step`, and so on. The values are random, and the same for the same `seed`.
-    Raises ValueError if `sizes` does not fit `summary`, or an input is too large, of unknown rank
-    or no plain array.
+    `length`, `length + step`, and so on. The values are random. Raises ValueError if `sizes` does
+    not fit `summary`, or an input is too large, of unknown rank or no plain array.
     """
     chosen, generator, arrays = dict(sizes or {}), np.random.default_rng(seed), {}
     check_sizes(chosen, summary.free_axes)

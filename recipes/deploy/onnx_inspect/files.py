@@ -31,7 +31,7 @@ class OnnxFileError(ValueError):
 
 
 def refusal(path: Path, cause: str) -> OnnxFileError:
-    """The error to raise about the file at `path`, with `cause` made safe to print."""
+    """The error to raise about a file, with the cause made safe to print."""
     return OnnxFileError(printable(f"Cannot use {path}: {cause}"))
 
 
@@ -96,7 +96,7 @@ def refuse_any(path: Path, problems: Sequence[str]) -> None:
 def check_file(file: File) -> onnx.ModelProto:
     """As `read_structure`, but the weights must be there and the versions suit ONNX Runtime.
 
-    Raises OnnxFileError with the first problem of `file`.
+    Raises OnnxFileError with the first problem.
     """
     path = Path(file).expanduser()
     model, weights = read_file(path)

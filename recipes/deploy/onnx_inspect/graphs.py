@@ -10,7 +10,7 @@ Scope = tuple[str, ...]
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
-    """The graphs inside `node`, such as an If, a Loop or a Scan, each with its attribute's name."""
+    """The graphs inside an If, a Loop or a Scan, each with its attribute's name."""
     for attribute in node.attribute:
         for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
             yield text(attribute.name), graph
@@ -24,7 +24,7 @@ def _walk(nodes: Iterable[onnx.NodeProto], scope: Scope) -> Iterator[tuple[Scope
 
 
 def walk_nodes(model: onnx.ModelProto) -> Iterator[tuple[Scope, onnx.NodeProto]]:
-    """Yield (scope, node) for every node of `model`, those in subgraphs and functions too.
+    """Yield (scope, node) for every node, those in subgraphs and functions too.
 
     The scope names the subgraphs or the function that the node lies in, and is `()` in the main
     graph.
@@ -79,7 +79,7 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def dataflow(graph: onnx.GraphProto) -> tuple[dict[str, str], list[tuple[str, str]]]:
-    """The labels by id and the edges of `graph`, for any drawing tool.
+    """The labels by id and the edges, for any drawing tool.
 
     The ids are "input 0", "node 0", "output 0" and so on. Weights and Constant nodes are left out.
     """

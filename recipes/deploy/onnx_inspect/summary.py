@@ -99,7 +99,7 @@ class Summary:
 
 
 def summarize(file: File) -> Summary:
-    """Describe the ONNX `file`, without loading its weights or running it.
+    """Describe the file without loading its weights or running it.
 
     Raises `OnnxFileError` only if the graph cannot be read; other lacks are its `problems`.
     """

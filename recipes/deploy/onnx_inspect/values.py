@@ -21,7 +21,7 @@ def printable(name: str) -> str:
 
 
 def dtype_name(element_type: int) -> str:
-    """The name, such as "float32", for `element_type`, which is a number of `onnx.TensorProto`."""
+    """The name, such as "float32", of a type's number in `onnx.TensorProto`."""
     return _DTYPES.get(element_type, f"type {element_type}")
 
 
@@ -57,7 +57,7 @@ def _type_name(proto: onnx.TypeProto) -> str:
 
 
 def value_of(info: onnx.ValueInfoProto) -> Value:
-    """The name, type and shape that `info`, an input or an output of a graph, declares."""
+    """The name, type and shape that a graph declares for an input or an output."""
     name, tensor = text(info.name), info.type.tensor_type
 
     def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> int | str:

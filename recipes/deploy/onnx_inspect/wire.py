@@ -85,7 +85,7 @@ def _light_tensor(data: Buffer, start: int, end: int, location: str) -> bytes:
 
 
 def field_head(number: int, length: int) -> bytes:
-    """What precedes the `length` bytes of a message's field of that `number`, on the wire."""
+    """The tag and the length that precede a field's bytes in protobuf's wire format."""
     return _varint(number << 3 | _SIZED) + _varint(length)
 
 

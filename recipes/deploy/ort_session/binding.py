@@ -27,8 +27,8 @@ def _place(tensor: "Tensor") -> tuple[str, int, int, tuple[int, ...], int]:
 class Binding:
     """Write into `inputs`, call `run`, read `outputs`. Each run overwrites the same outputs.
 
-    `Session.bind` makes these, from its `session` and `device`. Raises FeedError for a tensor that
-    is empty, not contiguous or on another device.
+    `Session.bind` makes these. Raises FeedError for a tensor that is empty, not contiguous or on
+    another device.
     """
 
     def __init__(

@@ -12,12 +12,12 @@ from .providers import ProviderError, failure_of, find_provider
 
 
 class Session:
-    """An ONNX `file`, opened on the `provider` that you ask for or not at all, with checked inputs.
+    """An ONNX file, opened on the provider that you ask for or not at all, with checked inputs.
 
-    `provider` is "cpu", "cuda", "cuda:1", "tensorrt" or any other that ONNX Runtime knows, and
-    `provider_options` go to it. `threads` share one operator. With `cpu_nodes=False`, even single
-    nodes may not be left to the CPU. `tie_axes` holds axes of one name to one size. `options` is a
-    `SessionOptions`, which the other settings are added to.
+    `provider` is "cpu", "cuda", "cuda:1", "tensorrt" or any other that ONNX Runtime knows.
+    `threads` share one operator. With `cpu_nodes=False`, even single nodes may not be left to the
+    CPU. `tie_axes` holds axes of one name to one size. `options` is a `SessionOptions`, which the
+    other settings are added to.
 
     `raw` is the `InferenceSession`, and `summary` describes the file. Raises ProviderError rather
     than fall back to the CPU, OnnxFileError for a bad file, and ValueError for fewer than one

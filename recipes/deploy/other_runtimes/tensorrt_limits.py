@@ -174,7 +174,7 @@ def _node_problems(node: onnx.NodeProto, facts: _Facts, unsupported: set[str]) -
 def tensorrt_findings(file: str | os.PathLike[str]) -> list[Finding]:
     """Everything in the file, its subgraphs and its functions that breaks a documented limit.
 
-    It only reads `file`, so it needs neither TensorRT nor a GPU, and an empty list is no promise
+    It only reads the file, so it needs neither TensorRT nor a GPU, and an empty list is no promise
     that an engine builds. Raises OnnxFileError if the file cannot be read.
     """
     model, findings = read_structure(file), []

@@ -30,7 +30,7 @@ def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
 
 
 def fitted_to_file(example: Mapping[str, Tensor], summary: Summary) -> dict[str, Tensor]:
-    """`example`, cut or repeated to the sizes that the file of `summary` fixes."""
+    """The example, cut or repeated to the sizes that the file fixes."""
     by_name = {value.name: value for value in summary.inputs}
     declared = (
         by_name if by_name.keys() & example else dict(zip(example, summary.inputs, strict=False))

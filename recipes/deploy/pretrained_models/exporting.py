@@ -68,7 +68,7 @@ def export_pretrained(
     staging: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Report:
-    """Export `pretrained`, from `load_pretrained`, and return the report of verifying it.
+    """Export a model from `load_pretrained`, and return the report of verifying it.
 
     A `path` that does not end in .onnx is a folder, which also gets the config, the tokenizer or
     processor, and a record of these files. A model that generates text is exported with a cache,

@@ -336,7 +336,7 @@ def load_pretrained(
 
     `hf:OWNER/NAME@REVISION` takes every file from that branch, tag or commit. Examples are made
     from built-in sentences, from `photos`, or from `sounds`, which are pairs of samples and their
-    rate. `progress` is given messages while it loads.
+    rate.
 
     A sentence-transformers model also returns what its `encode` gives, as a last output. With
     `sentence_embedding=False` its modules are passed over, and it is the network alone.

@@ -34,7 +34,7 @@ class _Choosing(Budget):
         return [name for name in outputs if "logit" in name.lower()] or list(outputs)
 
     def fitted(self, answers: Iterable[Answer]) -> Self:
-        """With how sure the float file is in its `answers`."""
+        """This budget, with a measure of how sure the float file is of its answers."""
         tables: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for outputs, inputs in answers:
             for name in self.judged(outputs):
@@ -49,7 +49,7 @@ class _Choosing(Budget):
             yield name, self.heads.get(name, Head()), old, new, kept
 
     def distance(self, wanted: Tensors, got: Tensors, inputs: Tensors) -> float:
-        """The error of `got` beside `wanted` for `inputs`, less what moves all classes alike."""
+        """The error of the scores, less what moves all classes alike."""
         errors = []
         for _, head, old, new, kept in self._pairs(wanted, got, inputs):
             if old.is_floating_point():
@@ -65,8 +65,8 @@ class _Choosing(Budget):
 class Agreement(_Choosing):
     """The share of samples, tokens or pixels on which both files choose the same class.
 
-    As the `budget` of `quantize`, that share must reach `least`. Raises ValueError unless `least`
-    is between 0 and 1, or for an output without an axis of classes.
+    It must reach `least`, which is between 0 and 1. Raises ValueError for an output without an axis
+    of classes.
     """
 
     least: float = 0.98
@@ -87,7 +87,7 @@ class Agreement(_Choosing):
     def expected(
         self, wanted: Tensors, got: Tensors, inputs: Tensors
     ) -> tuple[Scores, list[float]]:
-        """For each sample of `inputs`, the chance that `got` keeps the choice of `wanted`."""
+        """For each sample, the chance that the float file's choice is kept."""
         each = []
         for _, head, old, new, kept in self._pairs(wanted, got, inputs):
             changes = head.smoothly(old, new)[0]
@@ -96,7 +96,7 @@ class Agreement(_Choosing):
         return scores, [noise / (count or 1) for _, count, noise in scores]
 
     def result(self, scores: Scores) -> Result:
-        """The share of answers that stay, from the `scores`."""
+        """The share of answers that stay."""
         found = self.estimate(scores)
         return Result(f"{found.mean:.2%} of the answers stay the same (at least {found.low:.2%})")
 
@@ -131,7 +131,7 @@ class Accuracy(_Choosing):
         return f"a loss of at most {_points(self.max_drop)} of accuracy, {how}"
 
     def fitted(self, answers: Iterable[Answer]) -> Self:
-        """With the labels that the float file's `answers` fit, if there are any."""
+        """This budget, with the labels that the float file's answers fit, if there are any."""
         pairs: dict[tuple[str, str], list[Tensor]] = {}
         keys: set[str] = set()
 
@@ -178,13 +178,13 @@ class Accuracy(_Choosing):
         return [one[:3] for one in worst]
 
     def estimate(self, scores: Scores, scale: float = 1) -> Estimate:
-        """For `scale` times the `scores`. Only labels can show a gain."""
+        """The interval of the change in accuracy. Only labels can show a gain."""
         return interval(scores, -1, 1 if self.labelled else 0, scale=scale)
 
     def expected(
         self, wanted: Tensors, got: Tensors, inputs: Tensors
     ) -> tuple[Scores, list[float]]:
-        """What `got` is likely to give up of `wanted`, for each sample of `inputs`."""
+        """For each sample, the accuracy that the candidate is likely to give up."""
         each = []
         for name, head, old, new, kept in self._pairs(wanted, got, inputs):
             changes, lost = head.smoothly(old, new)
@@ -197,7 +197,7 @@ class Accuracy(_Choosing):
         return scores, [noise / (count or 1) for _, count, noise in scores]
 
     def result(self, scores: Scores) -> Result:
-        """The accuracy before and after, or its estimated loss, from the `scores`."""
+        """The accuracy before and after, or its estimated loss."""
         found = self.estimate(scores)
         worst = f"a loss of at most {_points(-found.low)}" if found.low < 0 else "no loss"
         changed = f"and {mean_of(scores, 2):.1%} of the answers change"

@@ -62,7 +62,7 @@ class Budget:
     """Of the samples. A search that has a smooth measure needs few."""
 
     def fitted(self, answers: Iterable[Answer]) -> Self:
-        """With what it needs to know of the float file's `answers` to some of the search's data."""
+        """This budget, with what it has learnt from the float file's answers to a few samples."""
         return self
 
     def judged(self, outputs: Tensors) -> list[str]:
@@ -80,15 +80,15 @@ class Budget:
         return interval(scores, self.flawless - 1, self.flawless, scale=scale)
 
     def is_met(self, scores: Scores, scale: float = 1) -> bool:
-        """Whether the whole interval of the `scores`, or of `scale` times as many, is within it."""
+        """Whether the whole interval is within the budget, given `scale` times the samples."""
         return self.estimate(scores, scale).low >= self.least
 
     def is_missed(self, scores: Scores) -> bool:
-        """Whether the whole interval of the `scores` is outside it."""
+        """Whether the whole interval is outside the budget."""
         return self.estimate(scores).high < self.least
 
     def result(self, scores: Scores) -> Result:
-        """The `scores` in plain words."""
+        """The result in plain words."""
         raise NotImplementedError
 
     def expected(
@@ -101,14 +101,14 @@ class Budget:
         return self.scores(self.keep(wanted, inputs), got, inputs), []
 
     def forecasts(self, scores: Scores, noises: Sequence[float] = ()) -> list[Forecast]:
-        """For each limit that must hold, from `scores` and `noises` as `expected` gives them."""
+        """A forecast for each limit that must hold, from what `expected` returns."""
         weights = [score[1] for score in scores]
         losses: Scores = [(self.flawless - score[0], score[1]) for score in scores]
         reach = max(weights) * len(weights) / sum(weights)
         return [Forecast.of(losses, self.flawless - self.least, reach, noises)]
 
     def distance(self, wanted: Tensors, got: Tensors, inputs: Tensors) -> float:
-        """How far `got` is from `wanted` for `inputs`. Small errors add up in it."""
+        """A distance between the two files' outputs, in which small errors add up."""
         pairs = (
             [by_sample(side[n], inputs) for side in (wanted, got)] for n in self.judged(wanted)
         )
@@ -154,8 +154,7 @@ def _cosine(first: Tensor, second: Tensor) -> float:
 class Cosine(Budget):
     """The mean cosine between the two files' answers to a sample, for its worst output.
 
-    As the `budget` of `quantize`, it must reach `least`. Raises ValueError unless that is between 0
-    and 1.
+    It must reach `least`, which is between 0 and 1.
     """
 
     least: float = 0.99
@@ -172,7 +171,7 @@ class Cosine(Budget):
         return worst_of_each([[(score, 1) for score in map(_cosine, *pair)] for pair in pairs])
 
     def result(self, scores: Scores) -> Result:
-        """The mean of the `scores`, in words."""
+        """The mean score, in words."""
         found = self.estimate(scores)
         return Result(
             f"the cosine to the float outputs is {found.mean:.4f} (at least {found.low:.4f})"
@@ -210,7 +209,7 @@ class Metric(Budget):
         return f"a drop of at most {self.max_drop:g} in {getattr(self.function, '__name__', 'it')}"
 
     def fitted(self, answers: Iterable[Answer]) -> Self:
-        """With its `reach` on the float file's `answers`."""
+        """This budget, with its `reach` measured on the float file's answers."""
         sizes = torch.cat([self.keep(*answer) for answer in answers]).nan_to_num(0, 0, 0).abs()
         return replace(self, reach=float(sizes.max()))
 
@@ -240,11 +239,11 @@ class Metric(Budget):
         return interval(scores, -reach, reach, scale=scale, unseen_weight=1)
 
     def forecasts(self, scores: Scores, noises: Sequence[float] = ()) -> list[Forecast]:
-        """One, from the `scores`. There are no `noises`, as nothing is known of the function."""
+        """A single forecast without noise, as nothing is known of the function."""
         return [replace(one, reach=self._reach(scores)) for one in super().forecasts(scores)]
 
     def result(self, scores: Scores) -> Result:
-        """The metric's mean before and after, from the `scores`."""
+        """The metric's mean before and after."""
         found, before = self.estimate(scores), mean_of(scores, 2)
         name, after = getattr(self.function, "__name__", "the metric"), before + found.mean
         worst = f"a drop of at most {-found.low:.3g}" if found.low < 0 else "no drop"

@@ -113,9 +113,9 @@ def hold_to_budget(
 ) -> Held:
     """Does the ONNX file `candidate` stay within a budget of the float file `reference`?
 
-    `examples`, `budget`, `are_classes`, `are_shuffled` and `progress` are as for `quantize`. The
-    verdict holds for this CPU. Raises ValueError for bad data, if the files take other inputs, or
-    if the candidate lacks an output, unless it `may_lack_outputs` and has one of them.
+    The data and the budget are as for `quantize`. The verdict holds for this CPU. Raises ValueError
+    for bad data, if the files take other inputs, or if the candidate lacks an output, unless it
+    `may_lack_outputs` and has one of them.
     """
     old, new = Parts.of(reference), Parts.of(candidate)
     first, second = old.summaries[0], new.summaries[0]

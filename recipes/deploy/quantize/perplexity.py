@@ -68,7 +68,7 @@ class Perplexity(Budget):
         return f"{rise}, and a KL divergence of at most {self.max_kl:g}"
 
     def judged(self, outputs: Tensors) -> list[str]:
-        """Of the `outputs`, only the logits count."""
+        """Only the logits count."""
         return ["logits"]
 
     def scores(self, kept: Any, outputs: Tensors, inputs: Tensors) -> Scores:
@@ -85,23 +85,23 @@ class Perplexity(Budget):
         return scores
 
     def estimate(self, scores: Scores, scale: float = 1) -> Estimate:
-        """For `scale` times the `scores`, with a text unseen that loses as much as any, or more."""
+        """The interval allows for one unseen text that loses as much as any, or more."""
         reach, length = _reach(scores)
         return interval(scores, -reach, reach, scale=scale, unseen_weight=length)
 
     def is_met(self, scores: Scores, scale: float = 1) -> bool:
-        """Whether `scale` times the `scores` show that both limits hold."""
+        """Whether the limits on both the perplexity and the divergence hold."""
         divergence = -self.estimate(_divergences(scores), scale).low
         return super().is_met(scores, scale) and divergence <= self.max_kl
 
     def is_missed(self, scores: Scores) -> bool:
-        """Whether the `scores` show that either limit is broken."""
+        """Whether the scores show that either limit is broken."""
         reach, length = _reach(divergences := _divergences(scores))
         least = -interval(divergences, -reach, 0, unseen_weight=length).high
         return super().is_missed(scores) or least > self.max_kl
 
     def forecasts(self, scores: Scores, noises: Sequence[float] = ()) -> list[Forecast]:
-        """One for each limit. The `scores` are smooth, so there are no `noises`."""
+        """One for each limit. The scores are smooth, so no noise is added."""
         limits = (_divergences(scores), self.max_kl), (scores, -self.least)
         return [
             Forecast.of([(-one[0], one[1]) for one in own], allowed, _reach(own)[0])
@@ -109,12 +109,12 @@ class Perplexity(Budget):
         ]
 
     def distance(self, wanted: Tensors, got: Tensors, inputs: Tensors) -> float:
-        """The divergence of `got` from `wanted`, for `inputs`."""
+        """The KL divergence from the float file."""
         scores = [score for score in self.scores(wanted, got, inputs) if score[1]]
         return mean_of(scores, 2) if scores else 0
 
     def result(self, scores: Scores) -> Result:
-        """The perplexity before and after, and the divergence, from the `scores`."""
+        """The perplexity before and after, and the divergence."""
         found, divergence = self.estimate(scores), self.estimate(_divergences(scores))
         loss = mean_of(scores, 3)
         before, after, worst = (math.exp(min(x, 99)) for x in (loss, loss - found.mean, -found.low))

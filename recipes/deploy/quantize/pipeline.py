@@ -163,7 +163,7 @@ def quantize(
     may use a range that saturates on other CPUs than this one. After `time_limit` seconds the
     search stops, and its best so far is judged. Speed is measured on `threads` threads, by default
     the available cores. `locate` turns a module's name into its place in the source, as
-    `source_lines` does, and `progress` is given a message at each stage.
+    `source_lines` does.
 
     A refusal is a report and leaves an older file alone. Bad data raises ValueError, and a full
     disk or an occupied folder OSError.

@@ -140,8 +140,7 @@ def verified_export(
     A refusal is a report and leaves an older file alone. Bad arguments raise ValueError.
 
     `example` is a tensor, a tuple of arguments or a dict of them. `more_examples` are tested too,
-    and may differ from it in values and free axes. The `exporters` are tried in order. A model that
-    is no nn.Module raises TypeError.
+    and may differ from it in values and free axes. The `exporters` are tried in order.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")

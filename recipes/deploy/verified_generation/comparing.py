@@ -69,10 +69,10 @@ def compare_generation(
 ) -> Comparison:
     """Does a file with a cache, or a folder of several, decode as `model` does?
 
-    `example` is what the model's tokenizer or processor gives, and `model` is in eval mode. `path`
-    is the file or folder. The loops start from `example`, and `more_examples` are compared as they
-    are. Raises ValueError if the model does not generate, the example is too long for it, its
-    logits are near zero, or a weight differs where no run depends on it.
+    `example` is what the model's tokenizer or processor gives, and `model` is in eval mode. The
+    loops start from `example`, and `more_examples` are compared as they are. Raises ValueError if
+    the model does not generate, the example is too long for it, its logits are near zero, or a
+    weight differs where no run depends on it.
     """
     path, greedy = Path(path), greedy_run(model, example)
     runs = [_given(model, one, number) for number, one in enumerate(more_examples, 2)]

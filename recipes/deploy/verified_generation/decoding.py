@@ -78,7 +78,7 @@ class Run:
 
 
 def files_for(model: Any) -> list[str]:
-    """The names of the files that `model`, which generates, has in a folder. The last decodes."""
+    """The names of the files that a generating model has in a folder, with the decoder last."""
     if model.config.is_encoder_decoder:
         return [ENCODER, DECODER]
     return [VISION, EMBEDDING, DECODER] if media_beside_text(model) else ["model.onnx"]

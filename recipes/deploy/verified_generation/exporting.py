@@ -61,7 +61,7 @@ def verified_generation(
     A decoder that reads images becomes vision_encoder.onnx, embed_tokens.onnx and
     decoder_model_merged.onnx there, and raises ValueError if it does more with an image than to put
     its features in place of placeholder tokens.
-    `exporters`, `time_limit`, `progress` and the report are as for `verified_export`.
+    The options and the report are as for `verified_export`.
     """
     tell, path = progress or (lambda exporter, message: None), (destination := Path(path))
     model = shallow_twin(model).eval().cpu()

@@ -21,7 +21,7 @@ def media_beside_text(model: nn.Module) -> list[str]:
 
 
 def image_token_of(model: Any) -> int:
-    """The token of `model` that stands for an image's feature, or -1 if it reads only text.
+    """The token that stands for an image's feature, or -1 if the model reads only text.
 
     Raises ValueError if it reads images or sounds in any other way.
     """

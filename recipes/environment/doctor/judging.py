@@ -13,7 +13,7 @@ def judge(facts: Mapping[str, Any]) -> list[dict[str, str]]:
     """Findings, worst first, from the facts that `gather` returned on this or any other machine.
 
     Each has an "id", a "severity" ("error", "warning" or "info"), a "message", a "fix" and the
-    "topic" of the page that explains it. Nothing but `facts` is looked at.
+    "topic" of the page that explains it. This machine is not looked at.
     """
     facts = {probe: facts.get(probe, {}) for probe in PROBES}
     unique: dict[tuple[str, ...], dict[str, str]] = {}

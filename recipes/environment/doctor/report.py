@@ -46,7 +46,7 @@ def layers(facts: Mapping[str, Any]) -> dict[str, str]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line `argv`, by default this process's own, and print the report.
+    """Run the command, and print the report.
 
     It returns 1 if a finding is an error, and else 0. Bad usage exits with status 2.
     """

@@ -22,7 +22,7 @@ def stack_at(
 
     `setup` must load the shared library that holds `function`; `library` is part of its file name.
     `env` adds to the environment. Raises DebugError if gdb cannot run, or if the code fails, takes
-    over `timeout` seconds or never calls the function. An empty name raises ValueError.
+    over `timeout` seconds or never calls the function.
     """
     if not function.strip() or not library:
         raise ValueError("function and library must not be empty")

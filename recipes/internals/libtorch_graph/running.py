@@ -16,7 +16,7 @@ STAGES = ("plain", "inlined", "frozen")
 
 @dataclass(frozen=True)
 class Node:
-    """One node of a TorchScript graph: its `kind`, such as `aten::add`, and its values' names."""
+    """One node of a TorchScript graph: its kind, such as `aten::add`, and its values' names."""
 
     depth: int
     """How many `if`s and loops it lies inside."""
@@ -63,8 +63,8 @@ def cpp_nodes(file: str | Path, stage: str = "inlined", *, timeout: float = 120)
 def cpp_forward(file: str | Path, *arguments: Any, timeout: float = 120) -> Any:
     """What a TorchScript file returns in a process without Python: on the CPU, in eval mode.
 
-    `arguments` are those of its forward. Raises FileNotFoundError without the file, and
-    LibtorchError if the C++ program cannot be built, fails, or runs for over `timeout` seconds.
+    Raises FileNotFoundError without the file, and LibtorchError if the C++ program cannot be built,
+    fails, or runs for over `timeout` seconds.
     """
     path = _existing(file)
     plain = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), arguments)

@@ -41,8 +41,7 @@ class Settings:
 class LoraLinear(nn.Module):
     """`base_layer(x) + scale * lora_B(lora_A(x))`. `add_lora` makes these.
 
-    `settings` holds the rank, the scale and the dropout. `lora_B` starts at zero, so a new adapter
-    changes no output.
+    `lora_B` starts at zero, so a new adapter changes no output.
     """
 
     def __init__(self, base_layer: Any, settings: Settings) -> None:

@@ -53,8 +53,7 @@ def load_matching(
 
     Nesting, wrappers and attribute prefixes are found; `prefix`, such as "state_dict.ema.", says
     where the weights are instead. The model keeps its devices and dtypes. If nothing fits, or on
-    any other `CheckpointError`, the model is as it was. The report says what was loaded and what
-    was not. Any other kind of `source` raises TypeError.
+    any other `CheckpointError`, the model is as it was.
     """
     found = _entries_of(source)
     state = model.state_dict(keep_vars=True)

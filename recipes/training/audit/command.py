@@ -24,7 +24,7 @@ def main(
     name: str = "audit",
     explain: Callable[[BaseException], str] | None = None,
 ) -> int:
-    """Run the command line `argv` under the command's `name`, and return its exit status.
+    """Run the command, and return its exit status.
 
     The script takes over this process. If it crashes, what `explain` says of the error is shown.
     """

@@ -50,7 +50,7 @@ def check_agreement(run: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def sole_run(path: Path) -> Iterator[None]:
-    """Inside this `with` block, no other run has the checkpoint file or folder at `path`.
+    """Inside this `with` block, no other run can use this checkpoint file or folder.
 
     Enter it on every rank. Raises CheckpointError on all of them if a live run has it already.
     """

@@ -143,7 +143,7 @@ def read_table(path: Path) -> tuple[Tensor, Tensor]:
 
     The class is the last column, unless a header names one `label`, `class` or `target`. Titles,
     empty rows and columns, UTF-8 and UTF-16, and the usual delimiters are accepted. Raises
-    DataError, with the line and column, if the file at `path` cannot be used or is ambiguous.
+    DataError, with the line and column, if the file cannot be used or is ambiguous.
     """
     header, rows = _split(path, _rows(Path(path)))
     first_line, width = rows[0][0], len(rows[0][1])

@@ -38,8 +38,7 @@ def train_on_table(
 ) -> Result:
     """Train on four fifths of a CSV file, and score on the rest. Every rank calls this.
 
-    It reads `path` with `read_table`, and hands a small classifier to `train` with `settings`,
-    `on_step` and `on_epoch`. Raises DataError if the file is bad or has fewer than 5 samples.
+    Raises DataError if the file is bad or has fewer than 5 samples.
     """
     features, labels = read_table(path)
     if len(labels) < 5:

@@ -82,10 +82,10 @@ def _device() -> torch.device:
 
 @torch.no_grad()
 def evaluate(model: nn.Module, samples: Samples, batch_size: int) -> tuple[float, float, int]:
-    """The mean loss, the accuracy and the number of `samples`, with each scored exactly once.
+    """The mean loss, the accuracy and the number of samples, with each scored exactly once.
 
     Call it on every rank, and pass `model` without its DDP wrapper; it is left in eval mode. A
-    sample is a pair of an input and a class, and `batch_size` of them run at a time.
+    sample is a pair of an input and a class.
     """
     model.eval()
     device = _device()
@@ -141,10 +141,9 @@ def train(
 
     `data_id` names the data, so that ranks or a checkpoint with other data are refused.
 
-    Every rank passes the same `model`, `settings`, and `training` and `held_out` sets of
-    (input, class) pairs. `on_step` gets the number of each step, and `on_epoch` the scores of each
-    epoch. Raises ValueError for an empty set, and CheckpointError if the checkpoint cannot be used
-    or another run is using it.
+    Every rank passes the same model, settings and sets of (input, class) pairs. `on_step` gets the
+    number of each step, and `on_epoch` the scores of each epoch. Raises ValueError for an empty
+    set, and CheckpointError if the checkpoint cannot be used or another run is using it.
     """
     if not len(training) or not len(held_out):
         raise ValueError("the training and the held-out set each need at least one sample")

@@ -58,8 +58,8 @@ def save_checkpoint(
     Each rank writes its own shards. The checkpoint gets its name only when all have finished, and
     no earlier one is touched. `extras`, such as a scheduler, have a `state_dict`; rank 0's is kept.
 
-    It saves `model` and `optimizer` at `step`. Raises FileExistsError if that step is there
-    already, FileNotFoundError if a rank cannot see the folder, and ValueError for a negative step.
+    Raises FileExistsError if the step is there already, FileNotFoundError if a rank cannot see the
+    folder, and ValueError for a negative step.
     """
     if step < 0:
         raise ValueError(f"step must not be negative, and is {step}")
@@ -128,9 +128,8 @@ def load_checkpoint(
     It may have been saved by any number of ranks. Call it on every rank, or in a plain process on a
     model that is not sharded. The format holds pickles, so load only what you trust.
 
-    The model, the `optimizer` and the `extras` are restored in place. Raises ValueError if the
-    checkpoint is damaged or does not fit them, and FileNotFoundError if the ranks see different
-    checkpoints.
+    Everything is restored in place. Raises ValueError if the checkpoint is damaged or does not fit
+    them, and FileNotFoundError if the ranks see different checkpoints.
     """
     if Path(folder).is_file() or Path(folder, ".metadata").exists():
         raise ValueError(f"{folder} must be the folder that holds the step-N folders")

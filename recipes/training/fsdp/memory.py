@@ -28,7 +28,7 @@ def _bytes(values: Iterable[object]) -> int:
 
 
 def memory_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> Memory:
-    """The bytes that this rank holds of `model`, its gradients and the state of `optimizer`.
+    """The bytes that this rank holds in weights, gradients and the optimizer's state.
 
     Call it between `optimizer.step()` and `zero_grad()`, when all of them exist.
     """

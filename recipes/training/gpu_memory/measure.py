@@ -26,8 +26,8 @@ def measure_step(
 ) -> int:
     """The peak bytes that PyTorch allocates to train a copy of `model`, on the CPU or on CUDA.
 
-    `example`, `batch_size`, `loss`, `optimizer` and `accumulate` are as for `estimate_step`. This
-    includes the kernels' own scratch space. Raises ValueError for a model on any other device.
+    It takes the arguments of `estimate_step`. Unlike an estimate, the peak includes the kernels'
+    own scratch space. Raises ValueError for a model on any other device.
     """
     step = Step(model, example, batch_size, loss, optimizer, accumulate)
     device = next(model.parameters()).device

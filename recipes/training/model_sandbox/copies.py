@@ -33,7 +33,7 @@ def weights_of(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The model inside `module`, if that is DDP, DataParallel or the result of `torch.compile`."""
+    """The model inside DDP, DataParallel or the result of `torch.compile`."""
     while True:
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             module = module.module
@@ -140,7 +140,7 @@ def copy_of(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def call(twin: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Call a `twin` from `copy_of` with `args` and `kwargs`, always on the same random numbers."""
+    """Call a twin from `copy_of`, always on the same random numbers."""
     undo = Undo([twin])
     try:
         with _generators_kept(), undo.saving():

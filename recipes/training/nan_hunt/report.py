@@ -54,7 +54,7 @@ class Origin:
 class NonFiniteError(FloatingPointError):
     """A NaN or an infinity appeared in `step`. Print it for the pass, module, samples and line.
 
-    Of the `origins`, `origin` is the first birthplace, and `others` are any more that may have
+    `origin` is the first place where one arose, and `others` are any more that may have
     contributed. `step`, `micro_batch` and `rank` all count from 0.
     """
 

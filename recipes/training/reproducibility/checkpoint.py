@@ -50,7 +50,7 @@ def load_run(path: str | os.PathLike[str], /, **parts: Any) -> None:
     """Restore, in place, the parts that `save_run` was given, and the global generators.
 
     Call it last, after everything is built: making a model draws random numbers. Raises ValueError
-    if the file at `path` is damaged, was not written by `save_run`, or holds other parts.
+    if the file is damaged, was not written by `save_run`, or holds other parts.
     """
     with Path(path).open("rb") as file:
         try:

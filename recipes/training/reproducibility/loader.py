@@ -37,10 +37,8 @@ class ResumableLoader:
     Each batch seeds the global generators from (seed, epoch, position) while it is made, so the
     number of workers does not matter, and resuming reads none of the batches before. `epoch` and
     `position` count the epochs and batches handed out. A loop that is left early goes on from
-    there. `options`, such as `num_workers` and `pin_memory`, are DataLoader's.
-
-    `dataset`, `batch_size`, `shuffle`, `drop_last` and `collate_fn` are as there too. Raises
-    TypeError for an IterableDataset or a sampler, and ValueError if the samples make no batch.
+    there. `options`, such as `num_workers` and `pin_memory`, go to the DataLoader. Raises TypeError
+    for an IterableDataset or a sampler, and ValueError if the samples make no batch.
     """
 
     def __init__(

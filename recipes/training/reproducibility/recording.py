@@ -83,9 +83,8 @@ def record(
     """While inside, log a fingerprint of each input, output, gradient and weight to a new file.
 
     Steps count calls of `optimizer.step()` from 1, and step 0 is the state at the start. For a
-    resumed run, give `steps_done`. Reading every tensor is slow: this is for finding a fault. It
-    watches `model` through hooks, and raises FileExistsError if `path` exists. Give two such logs
-    to `first_difference`.
+    resumed run, give `steps_done`. Reading every tensor is slow: this is for finding a fault.
+    Raises FileExistsError rather than replace a file. Give two such logs to `first_difference`.
     """
     with Path(path).open("x", encoding="utf-8") as file, contextlib.ExitStack() as hooks:
         recorder = _Recorder(model, optimizer, file, steps_done)
@@ -144,7 +143,7 @@ def _read(path: str | os.PathLike[str]) -> list[_Entry]:
 def first_difference(
     first: str | os.PathLike[str], second: str | os.PathLike[str]
 ) -> Difference | None:
-    """Where the logs `first` and `second` of `record` part, or None if all their bits are equal.
+    """Where two logs of `record` first differ, or None if all their bits are equal.
 
     They are compared from the step at which the later one starts. Raises ValueError if a file is no
     such log, or if they share no step.

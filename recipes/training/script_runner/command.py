@@ -12,7 +12,7 @@ from typing import Any
 
 
 def parser_for(name: str, purpose: str, *, steps: str) -> argparse.ArgumentParser:
-    """The command `name`. Its help gives its `purpose`, and the meaning of its `steps`."""
+    """The parser that audit and profile share. `purpose` and `steps` are texts for its help."""
     parser = argparse.ArgumentParser(
         name,
         "%(prog)s [--steps N] [--report FILE] (SCRIPT | -m MODULE) [ARGS...]",
@@ -45,7 +45,7 @@ def check_destination(file: Path, keys: Collection[str], *, kind: str) -> None:
 
 
 def write_report(report: dict[str, Any], file: Path) -> None:
-    """Write `report` to `file` as JSON, whole or not at all."""
+    """Write the report as JSON, whole or not at all."""
     from ...environment.scratch_beside import replacing
 
     with replacing(file) as draft:

@@ -12,7 +12,7 @@ _STARTED_IN = Path.cwd()
 
 
 def wrapped(mark: str, text: str) -> str:
-    """`text` in lines of 100 columns, which hang from `mark`."""
+    """Lines of 100 columns. The first starts with `mark`, and the rest are indented as far."""
     text = "".join(c if c.isprintable() else " " for c in text)  # names must not steer a terminal
     return textwrap.fill(
         text,

@@ -76,7 +76,7 @@ def frames() -> Iterator[FrameType]:
 
 
 def users_frames() -> Iterator[FrameType]:
-    """Those of `frames` that run the user's own code."""
+    """The frames that run the user's own code."""
     return (frame for frame in frames() if is_users(frame.f_code.co_filename))
 
 

@@ -159,7 +159,7 @@ def _refuse(*_: Any) -> None:
 def on_a_copy(
     model: nn.Module, loss_fn: Loss, *loaders: Any, optimizer: Optimizer | None = None
 ) -> Iterator[Copy]:
-    """Copy `model`, `loss_fn` and `optimizer`, inside `generators_kept(*loaders)`.
+    """Copies to experiment on, in a block that leaves the random generators as they were.
 
     The copy is in training mode. If the model already was, layers that it keeps in eval mode stay
     so. Raises ValueError for lazy parameters, and if the copy calls or trains the original.

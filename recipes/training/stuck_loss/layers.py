@@ -63,7 +63,7 @@ class _Firing(TorchFunctionMode):
 
 
 def dead_units(model: nn.Module, loss_fn: Loss, data: Any, *, limit: int = 10) -> dict[str, float]:
-    """For each ReLU in `model`, the share of units that were zero on `limit` batches of `data`.
+    """For each ReLU, the share of units that were zero on all of the first `limit` batches.
 
     It sees ReLU and ReLU6, as modules and as functions, under the name of the module that called
     them. A unit is a channel if the latest layer was a convolution, and a feature if it was linear.
@@ -100,7 +100,7 @@ def _norm(x: Tensor) -> float:
 def step_sizes(
     model: nn.Module, loss_fn: Loss, data: Any, *, optimizer: Optimizer | None = None
 ) -> dict[str, StepSize]:
-    """Take one step on `loss_fn` of the first batch of `data`, and measure each weight of `model`.
+    """Take one step on the first batch, on a copy, and measure each weight's gradient and update.
 
     It uses a copy of `optimizer`, or else a new Adam. Adam's first step has nearly the same size
     whatever the gradient, so read the gradients there. Raises ValueError if the loss has no graph.

@@ -74,7 +74,7 @@ def _on_cpu(value: Any) -> Any:
 
 
 def first_loss(model: nn.Module, loss_fn: Loss, data: Any) -> Start:
-    """The loss of `model` on the first batch of `data`, and what guessing would score there.
+    """The loss on the first batch, and what guessing would score there.
 
     `loss_fn`, or the model itself, must get its result from one call of torch's cross-entropy, NLL,
     BCE, MSE or L1, whose weights, ignored index, smoothing and reduction are honoured. The constant

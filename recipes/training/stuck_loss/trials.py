@@ -28,12 +28,12 @@ def overfit_batch(
     optimizer: Optimizer | None = None,
     steps: int = 200,
 ) -> list[float]:
-    """Train `model` on the first batch of `data` alone, and return `loss_fn` before each step.
+    """Train a copy of the model on the first batch alone, and return the loss before each step.
 
     It uses a copy of `optimizer`, with its present rate and state, or else a new Adam with a rate
-    of 0.001. It takes `steps` steps, or ends with the first loss that is not finite. Dropout and
-    label smoothing stay on, and can keep the loss of a sound model above zero.
-    Raises ValueError if there is nothing to train.
+    of 0.001. It ends early, with the first loss that is not finite. Dropout and label smoothing
+    stay on, and can keep the loss of a sound model above zero. Raises ValueError if there is
+    nothing to train.
     """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
@@ -50,7 +50,7 @@ def sweep_rates(
     rates: Iterable[float] = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0),
     steps: int = 100,
 ) -> dict[float, float]:
-    """Train `model` at each of `rates`, and give the mean `loss_fn` of the last fifth of `steps`.
+    """Train a copy of the model at each rate, and give the mean loss of the last fifth of the run.
 
     Each run starts from the same weights and random state, and reads `data` anew. One whose loss
     stops being finite gives infinity. It uses a copy of `optimizer`, or else Adam. The group with

@@ -67,12 +67,12 @@ def run_isolated(code: str, *, cwd: str | Path | None = None, timeout: float = 1
 def crashing_imports(
     imports: Sequence[str], *, then: str = "", cwd: str | Path | None = None, timeout: float = 120
 ) -> list[str] | None:
-    """The few of the statements `imports` that still crash in that order; None if all do not.
+    """The few import statements that still crash in that order, or None if the whole list runs.
 
     `then` is code to run after them in each trial; if it crashes alone, the list is empty. It takes
-    about log2(len(imports)) trials per culprit, and the crash must come every time. `cwd` and
-    `timeout` are as for `run_isolated`. Raises TypeError if `imports` is one string, and ValueError
-    if the code fails with a Python exception.
+    about log2(len(imports)) trials per culprit, and the crash must come every time. Each trial is a
+    `run_isolated`. Raises TypeError if `imports` is one string, and ValueError if the code fails
+    with a Python exception.
     """
     if isinstance(imports, str):
         raise TypeError("imports must be a list of statements, such as ['import torch']")
