@@ -210,7 +210,9 @@ def float16_peaks(model: nn.Module, example: Any) -> list[Peak]:
     if any(one.dtype == torch.float16 for one in tensors):
         raise TypeError("the model is in float16 already; pass it in float32")
     weights = {id(one): one for one in model.parameters()}
-    twin = copy.deepcopy(model, weights)
+    # deepcopy refuses the computed weight that weight_norm keeps as an attribute.
+    kept = [t for layer in model.modules() for t in vars(layer).values() if torch.is_tensor(t)]
+    twin = copy.deepcopy(model, weights | {id(one): one for one in kept if not one.is_leaf})
     example = dict(example) if isinstance(example, Mapping) else example
     example = tree_map_only(Tensor, Tensor.clone, example)
     kwargs = example if isinstance(example, dict) else {}

@@ -140,3 +140,11 @@ def test_the_search_leaves_the_model_and_the_example_alone():
     model, x = nn.Sequential(nn.ReLU(True), nn.Linear(2, 2), nn.BatchNorm1d(2)), -torch.ones(4, 2)
     assert float16_peaks(model, {"input": x}) == float16_peaks(model, (x,))
     assert model[2].num_batches_tracked == 0 and not model[1]._forward_hooks and x.eq(-1).all()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_peaks_of_a_layer_under_weight_norm():
+    layer = nn.utils.weight_norm(nn.Linear(1, 1, bias=False))
+    nn.init.constant_(layer.weight_g, 512)
+    (peak,) = float16_peaks(nn.Sequential(layer), torch.full((1, 1), 256.0))
+    assert (peak.module, peak.largest) == ("0", 2**17)
