@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import builtins
 import hashlib
 import json
 import re
@@ -16,6 +17,7 @@ from torchbook.content.catalogue import (
     tags_of,
 )
 from torchbook.content.records import KEY, records_in
+from torchbook.page.lineage import Names
 from torchbook.page.local_paths import without_local_paths
 
 EXEMPT = "nbval-ignore-output"
@@ -108,6 +110,8 @@ def _parameter_problems(code: list[Cell]) -> Iterator[str]:
     rules = {word.arg: ast.unparse(word.value) for call in calls for word in call.keywords}
     if set(rules) != set(defaults):
         yield "the second code cell must pass each parameter to page.check_parameters"
+    if re.search(r"page\.(load_model|call_spec|load_pretrained)\(model", source_of(code[1])):
+        yield "load the model in the cell that reports on it, so that this cell can be rerun alone"
     for name, rule in _PARAMETER_RULES.items():
         if rules.get(name, rule) != rule:
             yield f"on every page, {name} is checked by {rule}"
@@ -135,6 +139,28 @@ def _prose_problems(page: Page) -> Iterator[str]:
             yield "the HTML export has no MathJax; write formulas as code"
 
 
+def first_fix(page: Page) -> str | None:
+    """The first Python snippet of the page's opening."""
+    found = re.search(r"^```python\n(.*?)^```", source_of(page.notebook["cells"][0]), re.M | re.S)
+    return found[1] if found else None
+
+
+def _first_fix_problems(page: Page) -> Iterator[str]:
+    """tests/book/test_first_fixes.py runs it. This catches the usual faults at once."""
+    try:
+        statements = ast.parse(first_fix(page) or "").body
+    except SyntaxError:
+        yield "the opening's first snippet is not valid Python"
+        return
+    if all(isinstance(one, ast.Import | ast.ImportFrom) for one in statements):
+        yield "the opening needs a fix in Python that can be pasted into an empty script"
+    names = Names.of(statements)
+    if unknown := sorted(names.reads - names.writes - set(dir(builtins))):
+        yield f"the opening's first snippet does not define {', '.join(unknown)}"
+    if re.search(r"from torchbook import|torchbook\.(page|draw)", first_fix(page) or ""):
+        yield "the opening's first snippet must do without the helpers of pages"
+
+
 def lint(page: Page) -> list[str]:
     code = page.cells("code")
     trees = []
@@ -143,7 +169,7 @@ def lint(page: Page) -> list[str]:
             trees.append(ast.parse(source_of(cell)))
         except SyntaxError:
             return [f"cell {number}: a magic or shell escape can fail unnoticed; write Python"]
-    problems = [*_prose_problems(page), *_parameter_problems(code)]
+    problems = [*_prose_problems(page), *_first_fix_problems(page), *_parameter_problems(code)]
     for number, cell in enumerate(code, 1):
         after_check = number > 1 and _checks_something(trees[number - 2])
         problems += [f"cell {number}: {one}" for one in _cell_problems(cell, number, after_check)]

@@ -44,7 +44,6 @@ _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # the same errors on a machine that has a GPU
     "OMP_NUM_THREADS": "1",  # a fork of a process with OpenMP threads may hang
     "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
     "ORT_DISABLE_TELEMETRY": "1",
     "PIP_CONFIG_FILE": os.devnull,
     "YOLO_AUTOINSTALL": "false",
@@ -166,6 +165,16 @@ def _check(cause: Cause) -> dict[str, object]:
     }
 
 
+def preload() -> None:
+    """Make this process one that `run` can fork, with the slow imports behind it."""
+    os.environ |= _ENVIRONMENT
+    with contextlib.suppress(ImportError):
+        import_openvino()  # a program's plain import would send telemetry
+    for module in _PRELOADED.split():
+        importlib.import_module(module)
+    gc.freeze()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", metavar="ID|TOPIC", nargs="*", help="default: every cause")
@@ -183,12 +192,8 @@ def main() -> int:
     else:
         chosen = [one for one in executed if needs_a_library(one) == arguments.libraries]
     scratch = tempfile.TemporaryDirectory()
-    os.environ |= _ENVIRONMENT | dict.fromkeys(_OWN_FOLDERS, scratch.name)
-    with contextlib.suppress(ImportError):
-        import_openvino()  # a program's plain import would send telemetry
-    for module in _PRELOADED.split():
-        importlib.import_module(module)
-    gc.freeze()
+    os.environ |= dict.fromkeys(_OWN_FOLDERS, scratch.name) | {"HF_HUB_OFFLINE": "1"}
+    preload()
     with scratch:  # those that need no library come first, so that none is imported for them
         results = {
             one.id: _check(one) for one in sorted(chosen, key=lambda one: bool(_packages(one)))

@@ -13,6 +13,7 @@ from tools.page_lint import lint
 from tools.record import record
 from torchbook.content.catalogue import Page
 
+OPENING = "# A canary\n\n```python\nimport math\nprint(math.ceil(1.5))\n```\n"
 PARAMETERS = """\
 size = 2  # a count
 fast = True  # a switch
@@ -53,7 +54,7 @@ PROGRAM = 'if page.can_run("the tool", "canary-tool"):\n    assert total, "there
 
 
 def recorded(path, *sources):
-    cells = [new_markdown_cell("# A canary"), new_code_cell(PARAMETERS)]
+    cells = [new_markdown_cell(OPENING), new_code_cell(PARAMETERS)]
     cells[1].metadata.tags = ["parameters"]
     cells += map(new_code_cell, [VALIDATION, *sources])
     facts = {"summary": "A canary.", "keywords": ["canary"], "questions": ["Alive?", "活着吗"]}
@@ -131,6 +132,10 @@ LINT_FAULTS = {
     "vacuous assert": (append(3, "assert True, 'all is well'"), "checks nothing"),
     "local path": (lambda c: c[3].outputs[0].update(text=f"{ROOT}/data"), "path of this machine"),
     "warning": (lambda c: c[3].outputs.append(new_output("stream", name="stderr")), "warning"),
+    "no first fix": (rewrite(0, "print(math.ceil(1.5))", ""), "needs a fix in Python"),
+    "borrowed name": (rewrite(0, "1.5", "total"), "does not define total"),
+    "helper in the fix": (rewrite(0, "import math", "from torchbook import page"), "helpers"),
+    "early model": (append(2, "net = page.load_model(model)"), "rerun alone"),
     "dead link": (append(0, "[next](missing.ipynb)"), "does not lead to a page"),
     "dead anchor": (append(0, "[next](#The-end)"), "does not lead to a heading"),
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchbook.files import PACKAGE, RECIPES
 
-_LIBRARIES = [
+_LIBRARIES: list[str | Path] = [
     sysconfig.get_path("stdlib"),
     site.getusersitepackages(),
     *site.getsitepackages(),

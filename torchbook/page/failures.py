@@ -44,8 +44,9 @@ def on_readers_input(error: BaseException, given: Mapping[str, str]) -> list[str
     """Only what was seen: the input, the error, and the reader's line if it passed through one."""
     inputs = " and ".join(f"{name} = {value!r}" for name, value in given.items())
     lines = [f"This cell failed with {inputs}.", in_brief(error)]
-    if error.__cause__:
-        lines.append(f"It came from {in_brief(_first_cause(error))}")
+    cause = _first_cause(error)
+    if cause is not error and str(cause) not in str(error)[:_MOST_CHARACTERS]:
+        lines.append(f"It came from {in_brief(cause)}")
     if frame := last_own_line(error):
         place = f"{Path(frame.filename).name}, line {frame.lineno}"
         lines += [f"The last of your own lines in the traceback is {place}:", f"    {frame.line}"]

@@ -51,7 +51,7 @@ class Session:
         self, parameters: Collection[str], files: Collection[str], check: Callable[[str], None]
     ) -> None:
         """Called by the running cell. `check` takes the source of the cell that set the values."""
-        *_, earlier, running = "", *self._shell.history_manager.input_hist_raw
+        earlier, running = ["", *self._shell.history_manager.input_hist_raw][-2:]
         self._cell = self._cell or self._described(running)
         self._page = KnownPage.checked_by(self._cell.source, parameters)
         self._files, self._check = files, check
@@ -129,7 +129,7 @@ class Session:
 
     def _statements(self, cell: Cell) -> list[ast.stmt]:
         try:
-            statements = ast.parse(self._shell.transform_cell(cell.source)).body
+            statements = ast.parse(str(self._shell.transform_cell(cell.source))).body
             Names.of(statements)
         except SyntaxError:
             return []

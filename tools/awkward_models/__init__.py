@@ -1,0 +1,1 @@
+"""Run the pages that take a `model` on models that are valid, and unlike their own."""
