@@ -1,14 +1,23 @@
-"""The tracker's speed with 20 objects, and its memory over 10,000 frames."""
+"""The tracker's speed and memory, and FairMOT on PETS 2009, which `pets.py` describes."""
 
 import gc
 import itertools
+import os
+import tempfile
+import time
 import tracemalloc
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
+import torch
 
+from benchmarks import pets
 from benchmarks.measure import Target, median_seconds
-from torchbook.recipes.models.fairmot import Detections, Tracker, track
+from torchbook.recipes.models import fairmot
+from torchbook.recipes.models.fairmot import Detections, FairMOT, Tracker, detect, score, track
+
+STEPS, THRESHOLD = 3000, 0.35
 
 
 def crowd(count: int = 20) -> Iterator[Detections]:
@@ -24,6 +33,31 @@ def crowd(count: int = 20) -> Iterator[Detections]:
         )
         boxes = np.hstack([corners, corners + np.array([40, 100])])
         yield Detections(boxes, np.ones(count), looks + rng.normal(0, 0.3, looks.shape))
+
+
+def on_pets() -> Iterator[Target]:
+    if "OPENTRAJ" not in os.environ or not pets.VIDEO.exists():
+        yield Target("PETS 2009 not run: it needs OPENTRAJ, and Debian's opencv-doc", 0, "")
+        return
+    with tempfile.TemporaryDirectory() as work:
+        (clip,) = fairmot.read_sequences(pets.write_sequence(Path(work)))
+        seen, unseen = clip.halves()
+        torch.manual_seed(0)
+        model = FairMOT(backbone="resnet18.a1_in1k", scale=fairmot.fitting_scale([seen]))
+        start = time.perf_counter()
+        list(fairmot.train(model, STEPS, data=[seen]))
+        yield Target("PETS 2009: training", (time.perf_counter() - start) / 60, "min", at_most=60)
+        found = [detect(model, frame[None], threshold=THRESHOLD)[0] for frame in unseen.frames()]
+    ours = score([(unseen.truth, track(found))])
+    by_overlap = (track(found, Tracker(appearance=False, min_iou=least)) for least in (0.1, 0.3))
+    baseline = min(
+        (score([(unseen.truth, one)]) for one in by_overlap), key=lambda s: s["switches"]
+    )
+    for name, value in baseline.items():
+        yield Target(f"Overlap alone: {name}", value, "")
+    for name, value in ours.items():
+        fewer = baseline[name] - 1 if name == "switches" else None
+        yield Target(f"FairMOT: {name}", value, "", 0.8 if name == "MOTA" else None, fewer)
 
 
 def run() -> Iterator[Target]:
@@ -46,3 +80,4 @@ def run() -> Iterator[Target]:
     yield Target("Memory held after 1,000 frames", held[0], "kB")
     yield Target("Memory held after 10,000 frames", held[-1], "kB")
     yield Target("Largest reading over the first", max(held) / held[0], "x", at_most=1.2)
+    yield from on_pets()

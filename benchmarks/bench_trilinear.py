@@ -1,9 +1,11 @@
 """trilinear against eager PyTorch, torch.compile and the speed of memory: float32, on the CPU."""
 
+import ctypes
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,6 +18,8 @@ from benchmarks.measure import Target, median_seconds
 from torchbook.recipes.internals.trilinear import trilinear_interpolate, trilinear_reference
 
 SIZES = [(65536, 256), (262144, 16)]
+PREFETCHES = [0, 1024, 8192]
+PLAIN = "a plain pass"
 PASSES = ["forward", "forward and backward"]
 Interpolate = Callable[[Tensor, Tensor], Tensor]
 
@@ -42,6 +46,26 @@ def passes_of(
     return feats, dict(zip(PASSES, [forward, both], strict=True))
 
 
+def _plain_pass(feats: Tensor, ahead: int) -> Callable[[], Tensor]:
+    """plain_pass.cpp, built for this very processor. Like the kernel, it writes a fresh output."""
+    source, (count, _, features) = Path(__file__).with_name("plain_pass.cpp"), feats.shape
+    flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", f"-DAHEAD={ahead}"]
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["c++", *flags, source, "-o", f"{folder}/plain.so"], check=True)
+        function = ctypes.CDLL(f"{folder}/plain.so").plain_pass
+    function.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2 + [ctypes.c_int]
+    points = torch.rand(count, 3)
+
+    def one_pass() -> Tensor:
+        out, sizes = torch.empty(count, features), (count, features // 16, torch.get_num_threads())
+        function(feats.data_ptr(), points.data_ptr(), out.data_ptr(), *sizes)
+        return out
+
+    expected = feats.view(count, -1, 8, 16).sum(2).flatten(1) + points[:, :1]
+    torch.testing.assert_close(one_pass(), expected)
+    return one_pass
+
+
 def _seconds(count: int, features: int, everything: bool) -> dict[str, dict[str, float]]:
     feats, passes = passes_of(count, features)
     compiled = torch.compile(trilinear_reference, dynamic=False, fullgraph=True)
@@ -53,8 +77,13 @@ def _seconds(count: int, features: int, everything: bool) -> dict[str, dict[str,
         rivals["torch.compile"] = partial(one_pass, compiled)
         if everything:
             rivals["trilinear without huge pages"] = partial(_without_huge_pages, ours)
-            rivals |= {"one read of feats": feats.sum} if name == "forward" else {}
-        seconds[name] = median_seconds(rivals, rounds=21)
+        plain = {}
+        if everything and name == "forward":
+            rivals["one read of feats"] = feats.sum
+            plain = {f"ahead {ahead}": _plain_pass(feats, ahead) for ahead in PREFETCHES}
+        seconds[name] = median_seconds(rivals | plain, rounds=21)
+        if plain:
+            seconds[name][PLAIN] = min(map(seconds[name].pop, plain))
         if everything:
             eager = partial(one_pass, trilinear_reference)
             seconds[name] |= median_seconds({"eager": eager}, rounds=3)
@@ -112,8 +141,10 @@ def run() -> Iterator[Target]:
             ratio = huge[name]["torch.compile"] / huge[name]["trilinear"]
             yield Target(f"{where} the same, with that setting for both", ratio, "x", at_least=1)
             if name == "forward":
-                reads = times["trilinear"] / times["one read of feats"]
-                yield Target(f"{where} time in reads of feats", reads, "x", at_most=1.3)
+                over_limit = times["trilinear"] / times[PLAIN]
+                yield Target(
+                    f"{where} time over the fastest plain pass", over_limit, "x", at_most=1.1
+                )
         if sys.platform == "linux":
             yield from _with_fresh_outputs(*size)
             extra = json.loads(_in_new_process("memory", *size))

@@ -8,20 +8,26 @@
 After Shi and others, "ASTER: An Attentional Scene Text Recognizer with Flexible Rectification".
 """
 
-from .alphabet import SYMBOLS, decode, encode
+from .alphabet import SYMBOLS, Alphabet, decode, encode
+from .crops import Crops, read_crops
 from .images import prepare
 from .model import Aster, Reading
 from .rendering import WordRenderer, is_held_out
+from .signs import SignRenderer
 from .training import train
 
 __all__ = [
     "SYMBOLS",
+    "Alphabet",
     "Aster",
+    "Crops",
     "Reading",
+    "SignRenderer",
     "WordRenderer",
     "decode",
     "encode",
     "is_held_out",
     "prepare",
+    "read_crops",
     "train",
 ]

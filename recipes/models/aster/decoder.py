@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .alphabet import END, MAX_LENGTH
+from .alphabet import DIGITS_AND_CAPITALS, Alphabet
 
 State = tuple[Tensor, Tensor]
 
 
 class Decoded(NamedTuple):
     tokens: Tensor
-    """(N, MAX_LENGTH + 1), padded with END."""
+    """(N, max_length + 1), padded with the alphabet's end."""
     score: Tensor
-    """(N,): the log-probability of the string with its END."""
+    """(N,): the log-probability of the string with its end."""
 
 
 def lstm_step(cell: nn.LSTMCell, x: Tensor, state: State) -> State:
@@ -29,19 +29,27 @@ def lstm_step(cell: nn.LSTMCell, x: Tensor, state: State) -> State:
 
 
 class Decoder(nn.Module):
-    def __init__(self, features: int, columns: int, hidden: int = 80, attention: int = 32) -> None:
+    def __init__(
+        self,
+        features: int,
+        columns: int,
+        hidden: int = 80,
+        attention: int = 32,
+        alphabet: Alphabet = DIGITS_AND_CAPITALS,
+    ) -> None:
         super().__init__()
-        self.embed = nn.Embedding(END + 1, 16)
+        self.end, self.max_length = alphabet.end, alphabet.max_length
+        self.embed = nn.Embedding(self.end + 1, 16)
         self.key = nn.Linear(features, attention)
         self.position = nn.Parameter(torch.zeros(columns, attention))
         self.query = nn.Linear(hidden, attention, bias=False)
         self.energy = nn.Linear(attention, 1, bias=False)
         self.cell = nn.LSTMCell(features + 16, hidden)
-        self.classify = nn.Linear(hidden + features, END + 1)
+        self.classify = nn.Linear(hidden + features, self.end + 1)
 
     def _start(self, features: Tensor) -> tuple[Tensor, Tensor, State]:
         zeros = features.new_zeros(features.shape[0], self.cell.hidden_size)
-        first = torch.full_like(zeros[:, 0], END, dtype=torch.long)
+        first = torch.full_like(zeros[:, 0], self.end, dtype=torch.long)
         return self.key(features) + self.position, first, (zeros, zeros)
 
     def _step(
@@ -54,7 +62,7 @@ class Decoder(nn.Module):
         return self.classify(torch.cat([state[0], glimpse], 1)).log_softmax(1), attention, state
 
     def forward(self, features: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """At each step, given the `tokens` before it: log-probabilities (N, steps, 37), and
+        """At each step, given the `tokens` before it: log-probabilities (N, steps, tokens), and
         attention (N, steps, columns)."""
         keys, previous, state = self._start(features)
         predictions, attentions = [], []
@@ -68,14 +76,14 @@ class Decoder(nn.Module):
     def greedy(self, features: Tensor) -> Decoded:
         """Always takes every step: a loop that stops early would not survive an export."""
         keys, token, state = self._start(features)
-        ended, score, tokens = token != END, torch.zeros_like(state[0][:, 0]), []
-        for step in range(MAX_LENGTH + 1):
+        ended, score, tokens = token != self.end, torch.zeros_like(state[0][:, 0]), []
+        for step in range(self.max_length + 1):
             log_probs, _, state = self._step(features, keys, token, state)
             best, choice = log_probs.max(1)
-            if step == MAX_LENGTH:
-                best, choice = log_probs[:, END], torch.full_like(choice, END)
-            token, score = choice.masked_fill(ended, END), score + best.masked_fill(ended, 0)
-            ended = token == END
+            if step == self.max_length:
+                best, choice = log_probs[:, self.end], torch.full_like(choice, self.end)
+            token, score = choice.masked_fill(ended, self.end), score + best.masked_fill(ended, 0)
+            ended = token == self.end
             tokens.append(token)
         return Decoded(torch.stack(tokens, 1), score)
 
@@ -86,16 +94,16 @@ class Decoder(nn.Module):
         keys, token, state = self._start(features)
         scores = F.pad(features.new_zeros(count, 1), (0, width - 1), value=-torch.inf)
         tokens = token.new_empty(count * width, 0)
-        is_symbol = torch.arange(END + 1, device=device) != END
+        is_symbol = torch.arange(self.end + 1, device=device) != self.end
         first_beam = width * torch.arange(count, device=device)
-        for step in range(MAX_LENGTH + 1):
+        for step in range(self.max_length + 1):
             log_probs, _, state = self._step(features, keys, token, state)
             # A finished string stays in the beam as it is, and at the last step all must finish.
-            ended = (tokens == END).any(1, keepdim=True)
-            closed = is_symbol & (ended | (step == MAX_LENGTH))
+            ended = (tokens == self.end).any(1, keepdim=True)
+            closed = is_symbol & (ended | (step == self.max_length))
             log_probs = log_probs.masked_fill(ended, 0).masked_fill(closed, -torch.inf)
             scores, best = (scores.view(-1, 1) + log_probs).view(count, -1).topk(width)
-            parent = (first_beam[:, None] + best // (END + 1)).flatten()
-            token, state = best.flatten() % (END + 1), (state[0][parent], state[1][parent])
+            parent = (first_beam[:, None] + best // (self.end + 1)).flatten()
+            token, state = best.flatten() % (self.end + 1), (state[0][parent], state[1][parent])
             tokens = torch.cat([tokens[parent], token[:, None]], 1)
         return Decoded(tokens[first_beam], scores[:, 0])

@@ -7,8 +7,8 @@ from torch import Tensor
 from .rectifier import INPUT_SIZE
 
 
-def prepare(image: Tensor) -> Tensor:
-    """One `image` as `Aster` reads it: grey (1, 1, 64, 256) in [-1, 1].
+def prepare(image: Tensor, *, colour: bool = False) -> Tensor:
+    """One `image` as `Aster` reads it: (1, 1, 64, 256) in [-1, 1], or 3 channels in colour.
 
     It must be (1 or 3, H, W), of uint8 or of floats in [0, 1], or ValueError is raised.
     """
@@ -18,7 +18,9 @@ def prepare(image: Tensor) -> Tensor:
     if not ((image >= 0) & (image <= 1)).all():
         span = f"{image.min():g} to {image.max():g}"
         raise ValueError(f"image must be uint8, or floats in [0, 1]; its values run from {span}")
-    if len(image) == 3:
+    if colour:
+        image = image.expand(3, -1, -1)
+    elif len(image) == 3:
         image = (image * image.new_tensor([0.299, 0.587, 0.114])[:, None, None]).sum(0, True)
     resized: Tensor = F.interpolate(image[None], INPUT_SIZE, mode="bilinear", antialias=True)
     return (2 * resized - 1).clamp(-1, 1)

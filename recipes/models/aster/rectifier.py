@@ -55,21 +55,21 @@ class Rectifier(nn.Module):
     border: Tensor
     weights: Tensor
 
-    def __init__(self, *, learned: bool = True) -> None:
+    def __init__(self, *, learned: bool = True, channels: int = 1) -> None:
         super().__init__()
         weights = spline_weights(border_points(), pixel_centres(*RECTIFIED_SIZE).flatten(0, 1))
         self.register_buffer("border", border_points(), persistent=False)
         self.register_buffer("weights", weights, persistent=False)
-        self.localise = self._localisation_network() if learned else None
+        self.localise = self._localisation_network(channels) if learned else None
 
     @staticmethod
-    def _localisation_network() -> nn.Sequential:
+    def _localisation_network(channels: int) -> nn.Sequential:
         offsets = nn.Linear(128, 2 * POINTS)
         # Training starts from the undistorted image, as random points would tear it apart.
         nn.init.zeros_(offsets.weight)
         nn.init.zeros_(offsets.bias)
         return nn.Sequential(
-            conv_block(1, 16, 4, 2),
+            conv_block(channels, 16, 4, 2),
             conv_block(16, 32, 3, 2),
             conv_block(32, 48, 3, 2),
             conv_block(48, 64, 3, 2),
@@ -80,7 +80,7 @@ class Rectifier(nn.Module):
         )
 
     def control_points(self, images: Tensor) -> Tensor:
-        """(N, 1, 64, 256) -> (N, POINTS, 2)"""
+        """(N, C, 64, 256) -> (N, POINTS, 2)"""
         if self.localise is None:
             return self.border.expand(images.shape[0], -1, -1)
         shrink = INPUT_SIZE[0] // LOCALISATION_SIZE[0], INPUT_SIZE[1] // LOCALISATION_SIZE[1]
@@ -88,7 +88,7 @@ class Rectifier(nn.Module):
         return self.border + 0.25 * offsets.view(-1, POINTS, 2)
 
     def sample(self, images: Tensor, points: Tensor) -> Tensor:
-        """(N, 1, 32, 100): what lies between `points`, straightened."""
+        """(N, C, 32, 100): what lies between `points`, straightened."""
         grid = (points.transpose(1, 2) @ self.weights.T).transpose(1, 2)
         grid = grid.reshape(-1, *RECTIFIED_SIZE, 2)
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -14,18 +14,20 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from .alphabet import MAX_LENGTH, SYMBOLS, encode
+from .alphabet import DIGITS_AND_CAPITALS, Alphabet
 from .rectifier import INPUT_SIZE, border_points, pixel_centres
 
 MAX_BEND, MAX_TILT, MAX_SLANT = 120.0, 25.0, 12.0
 """Degrees, either way."""
-_CAPITAL, _STRIP = 24, (40, 400)
-"""Pixels: the height of a capital, and the straight strip that the text is first set on."""
+CAPITAL, LINE, _WIDEST = 24, 40, 50
+"""Pixels: the height of a capital and of a line, and the room for one symbol."""
+_NO_SYMBOL = "\uffff"
+Glyphs = dict[str, NDArray[np.uint8]]
 
 
 class Words(NamedTuple):
     images: Tensor
-    """(N, 1, 64, 256) in [-1, 1]."""
+    """(N, C, 64, 256) in [-1, 1]."""
     texts: list[str]
     points: Tensor
     """(N, 20, 2): the text's true outline."""
@@ -50,16 +52,17 @@ def _font(path: str | Path | None, size: float) -> ImageFont.FreeTypeFont:
     return font
 
 
-def _glyphs(path: str | Path | None) -> dict[str, NDArray[np.uint8]]:
-    """Each symbol is drawn once, since joining arrays is far quicker than drawing text."""
-    font = _font(path, 100 * _CAPITAL / max(-_font(path, 100).getbbox("H", anchor="ls")[1], 1))
+def _glyphs(path: str | Path | None, symbols: str) -> Glyphs:
+    """The symbols that the font has. Joining their arrays is far quicker than drawing text."""
+    font = _font(path, 100 * CAPITAL / max(-_font(path, 100).getbbox("H", anchor="ls")[1], 1))
     glyphs = {}
-    for symbol in SYMBOLS:
+    for symbol in symbols + _NO_SYMBOL:
         left, _, right, _ = font.getbbox(symbol, anchor="ls")
-        glyph = Image.new("L", (max(int(right - left), 1), _STRIP[0]))
-        ImageDraw.Draw(glyph).text((-left, (_STRIP[0] + _CAPITAL) / 2), symbol, 255, font, "ls")
+        glyph = Image.new("L", (max(int(right - left), 1), LINE))
+        ImageDraw.Draw(glyph).text((-left, (LINE + CAPITAL) / 2), symbol, 255, font, "ls")
         glyphs[symbol] = np.asarray(glyph)
-    return glyphs
+    box = glyphs.pop(_NO_SYMBOL)
+    return {s: one for s, one in glyphs.items() if s.isspace() or not np.array_equal(one, box)}
 
 
 def _turned(points: Tensor, angle: Tensor) -> Tensor:
@@ -90,17 +93,28 @@ class _Arc(NamedTuple):
 class WordRenderer:
     """An endless, seeded supply of images. `fonts` are files; none means Pillow's own font.
 
-    The same `seed` gives the same images. With `held_out`, it samples only strings that training
-    never sees. Raises TypeError if `fonts` is one file, and ValueError for a file that is no usable
-    font.
+    With `held_out`, it samples only strings that training never sees. A symbol that no font has is
+    never drawn, and is listed in `missing`.
     """
 
+    channels = 1
+
     def __init__(
-        self, fonts: Sequence[str | Path] = (), *, held_out: bool = False, seed: int = 0
+        self,
+        fonts: Sequence[str | Path] = (),
+        *,
+        held_out: bool = False,
+        seed: int = 0,
+        alphabet: Alphabet = DIGITS_AND_CAPITALS,
     ) -> None:
         if isinstance(fonts, str | Path):
             raise TypeError("fonts must be a list of files, not one file")
-        self._fonts = [_glyphs(path) for path in fonts] or [_glyphs(None)]
+        self.alphabet, symbols = alphabet, alphabet.symbols
+        self._fonts = [_glyphs(path, symbols) for path in fonts] or [_glyphs(None, symbols)]
+        self._symbols = [s for s in symbols if any(s in font for font in self._fonts)]
+        self.missing = "".join(s for s in symbols if s not in self._symbols)
+        if not "".join(self._symbols).strip():
+            raise ValueError(f"none of the fonts has a symbol of the alphabet {symbols[:20]!r}")
         self._held_out = held_out
         self._random = random.Random(2 * seed + held_out)
         self._generator = torch.Generator().manual_seed(2 * seed + held_out)
@@ -110,26 +124,42 @@ class WordRenderer:
         return torch.empty(shape).uniform_(low, high, generator=self._generator)
 
     def _text(self) -> str:
-        length = self._random.randint(3, MAX_LENGTH)
-        while True:
-            text = "".join(self._random.choices(SYMBOLS, k=length))
-            if is_held_out(text) == self._held_out:
-                return text
+        longest = self.alphabet.max_length
+        for _ in range(100):  # a tiny alphabet may have no fitting string of some length
+            length = self._random.randint(min(3, longest), longest)
+            for _ in range(100):
+                text = "".join(self._random.choices(self._symbols, k=length)).strip()
+                if text and is_held_out(text) == self._held_out:
+                    return text
+        raise ValueError("the alphabet has too few strings to hold a tenth of them out")
+
+    def _set(self, text: str, gap: int, font: Glyphs) -> NDArray[np.uint8]:
+        """One line (LINE, width). Another font lends a symbol that this one lacks."""
+        glyphs = [next(f[symbol] for f in (font, *self._fonts) if symbol in f) for symbol in text]
+        space = np.zeros((LINE, gap), np.uint8)
+        return np.hstack([space[:, :0], *[part for one in glyphs for part in (space, one)][1:]])
 
     def _strips(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """Straight, centred text (N, 1, 40, 400) from 0 to 255, and its widths (N, 1)."""
-        strips, widths = np.zeros((len(texts), 1, *_STRIP), np.float32), []
+        """Straight, centred text (N, 1, height, width) from 0 to 255, and its widths (N, 1)."""
+        room = _WIDEST * self.alphabet.max_length
+        strips, widths = np.zeros((len(texts), 1, LINE, room), np.float32), []
         for strip, text in zip(strips, texts, strict=True):
             font, gap = self._random.choice(self._fonts), self._random.randint(0, 4)
-            width = sum(font[symbol].shape[1] + gap for symbol in text) - gap
-            if width >= _STRIP[1]:
-                raise ValueError(f"a font is too wide: {text} takes {width} of {_STRIP[1]} pixels")
-            left = (_STRIP[1] - width) // 2
-            for glyph in map(font.__getitem__, text):
-                strip[0, :, left : left + glyph.shape[1]] = glyph
-                left += glyph.shape[1] + gap
+            line = self._set(text, gap, font)
+            if (width := line.shape[1]) >= room:
+                raise ValueError(f"a font is too wide: {text} takes {width} of {room} pixels")
+            strip[0, :, (room - width) // 2 :][:, :width] = line
             widths.append([float(width)])
         return torch.from_numpy(strips), torch.tensor(widths)
+
+    def _angles(self, count: int) -> list[Tensor]:
+        """Bend, tilt and slant in radians, each (N, 1)."""
+        limits = MAX_BEND, MAX_TILT, MAX_SLANT
+        return [self._uniform(-1, 1, count, 1) * math.radians(most) for most in limits]
+
+    def _margins(self, count: int) -> Tensor:
+        """Pixels (N, 1, 2) between the text and one corner of its crop."""
+        return self._uniform(1, 10, count, 1, 2)
 
     def _paint(self, ink: Tensor) -> Tensor:
         """Dark on light or light on dark, with uneven light and noise."""
@@ -146,35 +176,32 @@ class WordRenderer:
         return images.addcmul_(ink, sign * contrast / 255).clamp_(-1, 1)
 
     def render(self, texts: Sequence[str]) -> Words:
-        """A bent, tilted and noisy image of each of `texts`, which `encode` must accept."""
-        encode(texts)
+        """A bent, tilted and noisy image of each of `texts`."""
+        self.alphabet.encode(texts)
+        if undrawn := set("".join(texts)) & set(self.missing):
+            raise ValueError(f"none of the fonts has {min(undrawn)!r}")
         count, (strips, widths) = len(texts), self._strips(texts)
-        bend, tilt, slant = (
-            self._uniform(-1, 1, count, 1) * math.radians(most)
-            for most in (MAX_BEND, MAX_TILT, MAX_SLANT)
-        )
+        bend, tilt, slant = self._angles(count)
         arc = _Arc(widths / bend.abs().clamp(min=0.02).copysign(bend), tilt, slant.tan())
-        half_size = F.pad(widths, (0, 1), value=_CAPITAL + 2)[:, None] / 2
+        half_size = F.pad(widths, (0, 1), value=CAPITAL + 2)[:, None] / 2
         outline = arc.to_scene(border_points() / border_points().amax(0) * half_size)
-        low = outline.amin(1, keepdim=True) - self._uniform(1, 10, count, 1, 2)
-        high = outline.amax(1, keepdim=True) + self._uniform(1, 10, count, 1, 2)
+        low = outline.amin(1, keepdim=True) - self._margins(count)
+        high = outline.amax(1, keepdim=True) + self._margins(count)
         centre, half_crop = (high + low) / 2, (high - low) / 2
 
         # The map is smooth, so it is worked out on a coarse lattice and enlarged.
         corner = pixel_centres(*INPUT_SIZE)[-1, -1]
         lattice = torch.cartesian_prod(torch.linspace(-1, 1, 16), torch.linspace(-1, 1, 48))
         source = arc.to_strip(centre + half_crop * corner * lattice.flip(1))
-        source = (2 * source / torch.tensor(_STRIP[::-1])).mT.reshape(count, 2, 16, 48).contiguous()
+        source = 2 * source / torch.tensor([strips.shape[3], strips.shape[2]])
+        source = source.mT.reshape(count, 2, 16, 48).contiguous()
         grid = F.interpolate(source, INPUT_SIZE, mode="bilinear", align_corners=True)
         ink = F.grid_sample(strips, grid.permute(0, 2, 3, 1), align_corners=False)
         points = (outline - centre) / half_crop
         return Words(self._paint(ink), list(texts), points, bend[:, 0].rad2deg())
 
     def sample(self, count: int) -> Words:
-        """`count` images of random strings of 3 to 8 symbols, all held out or none.
-
-        Raises ValueError if `count` is below 1.
-        """
+        """Images of random strings of three symbols or more, all held out or none."""
         if count < 1:
             raise ValueError(f"count must be at least 1, not {count}")
         return self.render([self._text() for _ in range(count)])

@@ -72,7 +72,7 @@ class PairClassifier(nn.Module):
         return logits + logits.transpose(1, 2)  # the relations are symmetric
 
 
-class _Placeless(nn.Module):
+class Placeless(nn.Module):
     """Zeroes the weights on the centre's own position: a table is the same anywhere on the page."""
 
     def forward(self, weight: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class TableNet(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(64) for _ in range(layers))
         self.pairs = PairClassifier(own + 64 * layers)
         for layer in self.layers:
-            register_parametrization(cast(EdgeConv, layer).dense[0], "weight", _Placeless())
+            register_parametrization(cast(EdgeConv, layer).dense[0], "weight", Placeless())
 
     def vertices(
         self, images: Tensor, boxes: Tensor, mask: Tensor, k: int

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .assembly import assemble
+from .grids import Grid
 from .model import RELATIONS, TableNet
-from .tables import Table, collate
+from .tables import LINE, Table, collate
+from .words import Words
 
 
 @torch.no_grad()
@@ -44,8 +47,9 @@ def _level(boxes: Tensor) -> Tensor:
     """Undo the skew at which most words line up."""
     x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2).T
     slopes = torch.linspace(-0.07, 0.07, 57)
-    heights = y + slopes[:, None] * x
-    lined_up = (1 - (heights[:, :, None] - heights[:, None]).abs()).relu().sum((1, 2))
+    lined_up = torch.stack(
+        [(1 - (h[:, None] - h).abs()).relu().sum() for h in y + slopes[:, None] * x]
+    )
     return boxes + slopes[lined_up.argmax()] * torch.stack([-y, x, -y, x], 1)
 
 
@@ -68,3 +72,10 @@ def geometric_baseline(boxes: Tensor, *, space: float = 5.0, leading: float = 2.
     high = boxes[:, 2:].where(cell[..., None], -torch.inf).amax(1)
     across, down = _gaps(torch.cat([low, high], 1))
     return torch.stack([down < 0, across < 0, cell], 2)
+
+
+def geometric_grid(words: Words, *, space: float = 0.5, leading: float = 0.0) -> Grid:
+    """The baseline's answers, assembled as the network's are. Distances are in a word's height."""
+    boxes = (words.boxes - words.boxes[:, :2].amin(0).repeat(2)) * LINE / words.line
+    said = geometric_baseline(boxes, space=LINE * space, leading=LINE * leading)
+    return Grid.of(words, assemble(boxes, said))

@@ -18,9 +18,16 @@ WIDTH, HEIGHT = 384, 256
 MAX_SKEW = 3.0
 """Degrees, either way."""
 RULES = ("grid", "horizontal", "none")
-_LINE = 9
+LINE = 9
 Cell = tuple[int, int, int, int]
 """First row, first column, and one past the last of each."""
+
+
+def relations_of(cells: Tensor) -> Tensor:
+    """(N, 4) -> (N, N, 3). A spanning cell is in every row and column that it covers."""
+    start, stop = cells[:, :2], cells[:, 2:]
+    shared = (start[:, None] < stop) & (start < stop[:, None])
+    return torch.cat([shared, shared.all(2, keepdim=True)], 2)
 
 
 class Table(NamedTuple):
@@ -39,10 +46,8 @@ class Table(NamedTuple):
 
     @property
     def relations(self) -> Tensor:
-        """(N, N, 3). A spanning cell is in every row and column that it covers."""
-        start, stop = self.cells[:, :2], self.cells[:, 2:]
-        shared = (start[:, None] < stop) & (start < stop[:, None])
-        return torch.cat([shared, shared.all(2, keepdim=True)], 2)
+        """(N, N, 3): whether two words share a row, a column and a cell."""
+        return relations_of(self.cells)
 
     @property
     def spanning(self) -> Tensor:
@@ -75,12 +80,12 @@ def collate(tables: Sequence[Table]) -> Batch:
 @functools.cache
 def _vocabulary() -> list[Image.Image]:
     """Words are drawn once, since pasting is far quicker than drawing text."""
-    rng, font = random.Random(0), ImageFont.load_default(_LINE)
+    rng, font = random.Random(0), ImageFont.load_default(LINE)
     words: list[Image.Image] = []
     while len(words) < 300:
         symbols = rng.choice([string.ascii_lowercase, string.digits])
         text = "".join(rng.choices(symbols, k=rng.randint(2, 6)))
-        word = Image.new("L", (math.ceil(font.getlength(text)), _LINE))
+        word = Image.new("L", (math.ceil(font.getlength(text)), LINE))
         ImageDraw.Draw(word).text((0, -2), text, 255, font)
         words += [word] * (word.width <= 30)
     return words
@@ -117,12 +122,12 @@ def _set_text(
         if lines[-1] and sum(w.width + space for w in lines[-1]) + word.width > width:
             lines.append([])
         lines[-1].append(word)
-    lines = lines[: height // (_LINE + 1)]
-    top = (height - len(lines) * (_LINE + 1)) // 2
+    lines = lines[: height // (LINE + 1)]
+    top = (height - len(lines) * (LINE + 1)) // 2
     for number, line in enumerate(lines):
         x = round(align * (width - sum(word.width + space for word in line) + space))
         for word in line:
-            yield word, x, top + number * (_LINE + 1)
+            yield word, x, top + number * (LINE + 1)
             x += word.width + space
 
 

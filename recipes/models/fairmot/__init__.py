@@ -13,11 +13,14 @@ from .losses import JointLoss, make_targets
 from .model import FairMOT
 from .mot_text import read_mot, write_mot
 from .scoring import score
+from .sequences import Clip, fitting_scale, read_sequences
 from .tracker import Tracker, track
 from .training import train
+from .video_files import track_video
 from .videos import make_video
 
 __all__ = [
+    "Clip",
     "Detections",
     "FairMOT",
     "JointLoss",
@@ -25,11 +28,14 @@ __all__ = [
     "Tracks",
     "decode",
     "detect",
+    "fitting_scale",
     "make_targets",
     "make_video",
     "read_mot",
+    "read_sequences",
     "score",
     "track",
+    "track_video",
     "train",
     "write_mot",
 ]

@@ -1,5 +1,6 @@
 """Boxes in frames. A box is x1, y1, x2, y2 in pixels."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,6 +31,12 @@ class Tracks:
     def from_table(cls, table: Array) -> "Tracks":
         """From rows of frame, id, x1, y1, x2, y2, score."""
         return cls(table[:, 0].astype(int), table[:, 1].astype(int), table[:, 2:6], table[:, 6])
+
+    @classmethod
+    def joined(cls, parts: Iterable["Tracks"]) -> "Tracks":
+        """The rows of all parts, in their order."""
+        rows = [np.column_stack([one.frames, one.ids, one.boxes, one.scores]) for one in parts]
+        return cls.from_table(np.vstack([np.zeros((0, 7)), *rows]))
 
     def __len__(self) -> int:
         return len(self.frames)

@@ -1,5 +1,6 @@
 """From the heads' maps to boxes and embeddings."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,17 +36,19 @@ def decode(maps: Maps, *, threshold: float = THRESHOLD, limit: int = 500) -> lis
 def detect(model: FairMOT, frames: Tensor, *, threshold: float = THRESHOLD) -> list[Detections]:
     """The detections in each of `frames`, which are (T, 3, H, W) uint8.
 
-    `model` finds them, and those with a score below `threshold` are dropped. Raises ValueError for
-    other frames, or a model in training mode.
+    Boxes are in the frames' own pixels, whatever the model's `scale`. Raises ValueError for other
+    frames, or a model in training mode.
     """
     if frames.dtype != torch.uint8 or frames.dim() != 4 or frames.shape[1] != 3:
         raise ValueError(f"frames must be (T, 3, H, W) uint8, not {frames.shape} {frames.dtype}")
     if model.training:
         raise ValueError("Call model.eval() first, or frames would affect one another")
-    height, width = frames.shape[2:]
+    height, width = (max(1, round(side * model.scale)) for side in frames.shape[2:])
+    back = np.array([frames.shape[3] / width, frames.shape[2] / height] * 2, np.float32)
     found = []
     for batch in frames.split(max(1, 2**18 // (height * width))):
-        padded = F.pad(batch, (0, -width % 16, 0, -height % 16), value=128)
+        resized = F.interpolate(batch.float(), (height, width), mode="bilinear", antialias=True)
+        padded = F.pad(resized, (0, -width % 16, 0, -height % 16), value=128)
         padded = padded.to(next(model.parameters()).device, memory_format=torch.channels_last)
         found += decode(model(padded / 255), threshold=threshold)
-    return found
+    return [one._replace(boxes=one.boxes * back) for one in found]

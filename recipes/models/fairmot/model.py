@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import DeformConv2d
 
+from ...modules.saved_module import SavedModule
+from .pretrained import TimmFeatures
+
 STRIDE = 4
 """Pixels to a cell of the heads' maps."""
 
@@ -51,18 +54,29 @@ def _doubled(x: Tensor) -> Tensor:
     return F.interpolate(x, scale_factor=2.0, mode="nearest")
 
 
-class FairMOT(nn.Module):
+class FairMOT(SavedModule):
     """Frames (B, 3, H, W) in [0, 1], with H and W multiples of 16, to `Maps`. Heat is in logits.
 
-    `embedding` is the length of the vector that tells one person from another.
+    `embedding` is the length of the vector that tells one person from another. `backbone` names a
+    convolutional model of timm, such as "resnet18", to use in place of five small convolutions.
+    `train` and `detect` resize frames by `scale` before the network sees them.
     """
 
-    def __init__(self, *, embedding: int = 32) -> None:
-        super().__init__()
-        self.embedding = embedding
-        self.down4 = nn.Sequential(_conv(3, 16, stride=2), _conv(16, 32, stride=2))
-        self.down8 = nn.Sequential(_conv(32, 48, stride=2), _conv(48, 48))
-        self.down16 = _conv(48, 16, stride=2)
+    def __init__(
+        self, *, embedding: int = 32, backbone: str = "", pretrained: bool = True, scale: float = 1
+    ) -> None:
+        # A saved file has all the weights, so loading it downloads nothing.
+        super().__init__(embedding=embedding, backbone=backbone, pretrained=False, scale=scale)
+        if not scale > 0:
+            raise ValueError(f"scale must be above 0, not {scale}")
+        self.embedding, self.scale = embedding, scale
+        self.timm = (
+            TimmFeatures(backbone, (32, 48, 16), pretrained=pretrained) if backbone else None
+        )
+        if self.timm is None:
+            self.down4 = nn.Sequential(_conv(3, 16, stride=2), _conv(16, 32, stride=2))
+            self.down8 = nn.Sequential(_conv(32, 48, stride=2), _conv(48, 48))
+            self.down16 = _conv(48, 16, stride=2)
         self.deform = nn.Sequential(DeformableConv(16, 48), nn.BatchNorm2d(48), nn.ReLU())
         self.up8 = _conv(48, 32)
         self.up4 = _conv(32, 32)
@@ -72,9 +86,13 @@ class FairMOT(nn.Module):
 
     def backbone(self, frames: Tensor) -> Tensor:
         """Features at a quarter of the resolution, with coarser ones added in."""
-        fine = self.down4(2 * frames - 1)
-        middle = self.down8(fine)
-        middle = self.up8(middle + _doubled(self.deform(self.down16(middle))))
+        if self.timm is None:
+            fine = self.down4(2 * frames - 1)
+            middle = self.down8(fine)
+            coarse = self.down16(middle)
+        else:
+            fine, middle, coarse = self.timm(frames)
+        middle = self.up8(middle + _doubled(self.deform(coarse)))
         features: Tensor = self.up4(fine + _doubled(middle))
         return features
 

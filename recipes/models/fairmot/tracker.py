@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from . import kalman
 from .boxes import Array, Detections, Tracks, iou
 
-_MOTION_SHARE, _MEMORY, _CONFIRMING_IOU = 0.02, 0.9, 0.3
+_MOTION_SHARE, _MEMORY, _CONFIRMING_IOU = 0.05, 0.9, 0.3
 
 
 def assign(costs: Array, limit: float) -> tuple[Array, Array]:
@@ -151,6 +151,4 @@ class Tracker:
 def track(frames: Iterable[Detections], tracker: Tracker | None = None) -> Tracks:
     """The tracks that `tracker`, by default a new one, finds in the detections of `frames`."""
     tracker = Tracker() if tracker is None else tracker
-    results = map(tracker.update, frames)
-    rows = [np.column_stack([one.frames, one.ids, one.boxes, one.scores]) for one in results]
-    return Tracks.from_table(np.vstack([np.zeros((0, 7)), *rows]))
+    return Tracks.joined(map(tracker.update, frames))

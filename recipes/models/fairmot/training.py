@@ -1,6 +1,6 @@
-"""Train on freshly generated stills. Nothing in training moves: tracking is not learned."""
+"""Train on stills, drawn or real. Nothing in training moves: tracking is not learned."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +8,14 @@ import torch
 
 from .losses import JointLoss, Targets, make_targets
 from .model import FairMOT
+from .sequences import Clip
+from .stills import Stills
 from .videos import TRAINING_IDENTITIES, training_frame
 
 _BATCH = 4
-_RATES = (6e-3, 2e-2)
-"""The network's, and the loss's: a row of the classifier seldom meets its identity."""
+_RATES = (6e-3, 2e-2, 6e-4)
+"""For new weights, the loss's and timm's. A row of the loss's classifier seldom meets its identity,
+and a pretrained backbone would forget what it knows at the others' pace."""
 
 
 class Step(NamedTuple):
@@ -24,24 +27,28 @@ class Step(NamedTuple):
     identity_weight: float
 
 
-def train(model: FairMOT, steps: int) -> Iterator[Step]:
-    """Train `model` on drawn frames, and yield the losses of each step. It ends in eval mode.
+def train(model: FairMOT, steps: int, *, data: Sequence[Clip] | None = None) -> Iterator[Step]:
+    """Train `model` on the clips of `data`, or else on drawn frames, and yield each step's losses.
 
-    It takes one of its `steps` for each item that you draw. Raises ValueError for fewer than one.
+    It takes one step for each item that you draw, and ends in eval mode.
     """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
     model.to(memory_format=torch.channels_last)  # quicker on CPUs
     device, rng = next(model.parameters()).device, np.random.default_rng([1, 0])
-    joint = JointLoss(model.embedding, TRAINING_IDENTITIES).to(device)
+    real = None if data is None else Stills(data, model.scale)
+    still, people = (real, real.identities) if real else (training_frame, TRAINING_IDENTITIES)
+    joint = JointLoss(model.embedding, people).to(device)
+    known = dict.fromkeys(model.timm.net.parameters() if model.timm else [])
     groups: list[dict[str, Any]] = [
-        {"params": model.parameters()},
+        {"params": [weight for weight in model.parameters() if weight not in known]},
         {"params": joint.parameters(), "weight_decay": 0},
+        {"params": list(known)},
     ]
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     model.train()
     for step in range(steps):
-        stills, boxes, identities = zip(*(training_frame(rng) for _ in range(_BATCH)), strict=True)
+        stills, boxes, identities = zip(*(still(rng) for _ in range(_BATCH)), strict=True)
         frames = torch.stack(stills).to(device, memory_format=torch.channels_last)
         maps = model(frames / 255)
         targets = make_targets(boxes, identities, maps.heat.shape[2:])

@@ -14,11 +14,12 @@ from torchbook.recipes.models.aster import (
     prepare,
     train,
 )
-from torchbook.recipes.models.aster.alphabet import END
 from torchbook.recipes.models.aster.decoder import Decoder, lstm_step
 from torchbook.recipes.models.aster.model import reverse
 from torchbook.recipes.models.aster.rectifier import Rectifier, border_points, pixel_centres
 from torchbook.recipes.models.aster.training import losses
+
+END = len(SYMBOLS)
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +30,7 @@ def seeded():
 def test_strings_survive_encoding_and_reverse_as_python_reverses_them():
     texts = ["", "A", "0Z9", "ABCD1234"]
     assert len(set(SYMBOLS)) == 36 and decode(encode(texts)) == texts
-    assert torch.equal(reverse(encode(texts)), encode([text[::-1] for text in texts]))
+    assert torch.equal(reverse(encode(texts), END), encode([text[::-1] for text in texts]))
 
 
 def test_the_rectifier_samples_where_scipys_spline_points():
