@@ -124,6 +124,10 @@ def existing_folder() -> Rule:
     return _optional_path("an existing folder", lambda v: _found(v, Path.is_dir))
 
 
+def file_or_folder() -> Rule:
+    return _optional_path("an existing file or folder", lambda v: _found(v, Path.exists))
+
+
 def model() -> Rule:
     return _optional_path(
         "FILE.py:FUNC of an existing file, hf:OWNER/NAME, hf:FOLDER or timm:NAME",
