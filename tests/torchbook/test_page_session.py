@@ -121,6 +121,7 @@ def test_no_cell_of_the_page_runs_until_its_parameters_are_right(lab, source, ca
 
 def test_the_parameters_and_the_cells_that_use_them_are_enough(lab):
     assert not lab.parameters('model = "second.py:build"\nrows = 1').error
+    assert lab.own("print(call_function(model)())").text == "second\n"
     for stale in (lab.cell("show"), lab.cell("derive"), lab.own("print(result)")):
         assert "model has been set again" in stale.error and "Run All" in stale.error
     assert [lab.cell(name).text for name in ("load", "derive", "show")][-1] == "SECOND\n"
@@ -132,6 +133,8 @@ def test_a_parameter_may_be_set_in_a_cell_of_the_readers_own(lab):
     assert [lab.cell(name).text for name in ("load", "derive", "show")][-1] == "SECOND\n"
     assert lab.own("1 / 0").error and lab.own("print(mine)").text == "FIRST\n"
     assert lab.cell("show").text == "SECOND\n", "the reader's own error holds nothing"
+    assert not lab.own("model = object()").error
+    assert "not a value of type object" in lab.cell("load").error
 
 
 def test_a_model_that_fails_gets_a_short_message_and_leaves_no_old_result(lab, root):

@@ -29,7 +29,7 @@ class KnownPage:
     @classmethod
     def checked_by(cls, source: str, parameters: Collection[str]) -> "KnownPage":
         """The book's page whose second code cell is `source`, if there is one."""
-        longest = json.dumps(max(source.splitlines(), key=len), ensure_ascii=False)[1:-1].encode()
+        longest = json.dumps(max(source.split("\n"), key=len), ensure_ascii=False)[1:-1].encode()
         for page in pages():
             if longest in page.path.read_bytes():  # which is far quicker than parsing each
                 sources = list(map(source_of, page.cells("code")))

@@ -27,6 +27,10 @@ const timer = setInterval(() => {
 }, 100);"""
 
 
+def _is_in_jupyter() -> bool:
+    return "JPY_SESSION_NAME" in os.environ  # set by a Jupyter server, and not by papermill
+
+
 def without_colours(text: str) -> str:
     return _COLOUR_CODE.sub("", text)
 
@@ -54,7 +58,9 @@ def on_readers_input(error: BaseException, given: Mapping[str, str]) -> list[str
 
 
 def wrapped(lines: list[str]) -> list[str]:
-    """JupyterLab would break a long line in the middle of a word."""
+    """JupyterLab would break a long line in the middle of a word. A log keeps its lines whole."""
+    if not _is_in_jupyter():
+        return lines
     wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
     return [wrapper.fill(line) for line in "\n".join(lines).splitlines()]
 
@@ -75,5 +81,5 @@ def fold_traceback(error: BaseException) -> None:
 
 
 def bring_into_view() -> None:
-    if "JPY_SESSION_NAME" in os.environ:  # set by a Jupyter server, and not by papermill
+    if _is_in_jupyter():
         emit({"application/javascript": _SCROLL_BACK, "text/plain": ""})

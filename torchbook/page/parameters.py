@@ -182,7 +182,9 @@ def _problem(name: str, rule: Rule, namespace: dict[str, Any]) -> str | None:
     if name not in namespace:
         return f"{name} is not set: give it a value in the parameters cell, and run that cell."
     value = namespace[name]
-    refusal = f"{name} must be {rule.description}, not {value!r}."
+    is_literal = isinstance(value, str | int | float | list | tuple | None)
+    shown = repr(value) if is_literal else f"a value of type {type(value).__name__}"
+    refusal = f"{name} must be {rule.description}, not {shown}."
     if not rule.accepts(value):
         return refusal + _papermill_hint(value, rule)
     try:

@@ -7,6 +7,7 @@ The reader's own cells always run, and their variables are never touched.
 """
 
 import ast
+import contextlib
 import traceback
 from collections.abc import Callable, Collection, Iterable
 from functools import cache
@@ -52,7 +53,8 @@ class Session:
     ) -> None:
         """Called by the running cell. `check` takes the source of the cell that set the values."""
         earlier, running = ["", *self._shell.history_manager.input_hist_raw][-2:]
-        self._cell = self._cell or self._described(running)
+        sent = self._request().get("content", {})  # nbval keeps no history
+        self._cell = self._cell or self._described(sent.get("code", running))
         self._page = KnownPage.checked_by(self._cell.source, parameters)
         self._files, self._check = files, check
         by_papermill = earlier.startswith("# Parameters\n")
@@ -111,6 +113,10 @@ class Session:
         if self._page.is_parameters(cell):
             self._parameters_error = error
             self._delete_outdated()
+            if not error and self._page.parameters:
+                # So that the reader's own cells find the files too. The page's next cell refuses.
+                with contextlib.suppress(UsageError):
+                    self._check_again()
         elif not self._page.owns(cell):
             self._lineage.disown(self._rebound() | Names.of(self._statements(cell)).writes)
             return
@@ -123,8 +129,11 @@ class Session:
             failures.bring_into_view()
         self._has_scrolled = bool(error)
 
+    def _request(self) -> dict[str, Any]:
+        return getattr(self._shell, "parent_header", {})
+
     def _described(self, source: str) -> Cell:
-        sent = getattr(self._shell, "parent_header", {}).get("metadata", {})
+        sent = self._request().get("metadata", {})
         return Cell(source, sent.get("cellId") or "", sent.get("tags") or ())
 
     def _statements(self, cell: Cell) -> list[ast.stmt]:
@@ -178,6 +187,7 @@ class Session:
             self._values = self._current()
 
     def _delete_outdated(self) -> None:
+        self._lineage.disown(set(self._page.parameters))
         for name in self._changed():
             self._delete(self._lineage.made_from(name), f"{name} has been set again.")
 
