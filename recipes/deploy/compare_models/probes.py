@@ -330,8 +330,10 @@ class ProbeMaker:
         tried, made = ({probe.kind for probe in some} for some in (self.accepted, self.probes))
         roles = set().union(*self._values.roles.values())
         untried = [f"{role.value} (no such input)" for role in Role if role not in roles]
+        is_small = self._spare == MOST_SPARE_PROBES
+        no_room = "the limit on probes was reached" if is_small else "the model is too large"
         for kind in (kind for kind in Kind if kind.role in roles and kind not in tried):
-            why = "the model is too large" if kind in _SPARE else "the model has no use for them"
+            why = no_room if kind in _SPARE else "the model has no use for them"
             untried.append(f"{_plain(kind)} ({'the model rejects them' if kind in made else why})")
         untried += [f"values beside {c:g} (too large)" for c in sorted(self._beyond_reach)[:3]]
         untried += [f"{end} (too large to run, or rejected)" for end in self._ends_not_run]

@@ -471,3 +471,14 @@ def test_no_file_is_removed_while_it_is_mapped(tmp_path, monkeypatch):
     assert file.steps(x) and list(file.witnesses(x))
     file.close()
     assert list(removed.values()) == [False, False] and not any(map(Path.exists, removed))
+
+
+def test_a_tiny_model_is_not_called_too_large_for_a_probe():
+    class Masked(nn.Linear):
+        def forward(self, x, mask, scale):
+            return super().forward(x) * mask[..., None] * scale
+
+    model = Masked(4, 5)
+    example = {"mask": torch.ones(2, 3), "x": torch.randn(2, 3, 4), "scale": 2.0}
+    reasons = "; ".join(compare_models(model, copy.deepcopy(model), examples=[example]).not_tried)
+    assert "the limit on probes was reached" in reasons and "too large" not in reasons
