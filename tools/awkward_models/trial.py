@@ -19,6 +19,7 @@ from torchbook.errors import UsageError
 from torchbook.page.lineage import Lineage, Names
 
 MOST_CHARACTERS, MOST_SECONDS = 1200, 300
+_FAULTS = (AssertionError, NameError, type(None))  # None: the cell was refused before it ran
 _SCRIPT = """\
 import torch
 from tools.awkward_models.models import {name}
@@ -28,7 +29,7 @@ def build():
     return {name}()
 
 def data():
-    return [{name}()[1] for _ in range(60)]
+    return [{name}()[1] for _ in range(400)]
 
 def batch():
     model, example = build()
@@ -83,7 +84,7 @@ def _run(shell: Any, cells: Iterable[str]) -> Outcome:
         rich = (output.data.get("text/plain", "") for output in shown.outputs)
         return Outcome("report", "\n".join([shown.stdout + shown.stderr, *rich]))
     error = failed.error_in_exec
-    if len(shell.message) > MOST_CHARACTERS or isinstance(error, AssertionError | NameError | None):
+    if len(shell.message) > MOST_CHARACTERS or type(error) in _FAULTS:
         return Outcome("fault", shell.message)
     return Outcome("refusal" if isinstance(error, UsageError) else "error", shell.message)
 
