@@ -230,3 +230,15 @@ def test_a_stopped_run_keeps_its_notebook_and_leaves_no_kernel(stop, toy):
     assert run.returncode == 1 and "cell 4" in error and "Traceback" not in error, error
     assert kernels and not psutil.wait_procs(kernels, timeout=30)[1]
     assert "name\na" in output_text(read_notebook(toy))
+
+
+def test_a_long_error_of_the_readers_model_is_cut_short_and_keeps_its_line(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import torch\nclass Net(torch.nn.Linear):\n"
+        "    def parameters(self): raise KeyError('long ' * 999)\n"
+        "def build(): return Net(1, 1), torch.ones(1)"
+    )
+    result = torchbook("run", "gpu_memory", "-p", "model", "net.py:build", cwd=tmp_path)
+    message = result.stderr.partition("stopped in")[2]
+    assert result.returncode == 1 and len(message) < 800
+    assert message.count("KeyError: 'long") == 1 and "net.py, line 3" in message

@@ -7,7 +7,7 @@ KEY = "torchbook"
 
 
 def records_in(outputs: Iterable[Mapping[str, Any]], kind: str) -> list[dict[str, Any]]:
-    """The records of one kind ("not_run", "error" or "figure") among a cell's outputs."""
+    """The records of one kind ("not_run", "error", "failure" or "figure") in a cell's outputs."""
     attached = (output.get("metadata", {}).get(KEY, {}) for output in outputs)
     return [dict(one[kind]) for one in attached if kind in one]
 

@@ -43,10 +43,12 @@ class KnownPage:
         return bool(_RECORDED.fullmatch(cell.id)) or cell.source in self.sources
 
     def is_parameters(self, cell: Cell) -> bool:
-        """Without the tag, it is a cell that assigns them all, however badly spelt."""
+        """Without the tag, it is a short cell that assigns them all, however badly spelt."""
         if "parameters" in cell.tags:
             return True
         if _ADDED.fullmatch(cell.id) or cell.source in self.sources[1:] or not self.parameters:
             return False
         assigned = re.findall(r"^(\w+) *=", cell.source, re.MULTILINE)
-        return all(difflib.get_close_matches(name, assigned) for name in self.parameters)
+        does_little_else = cell.source.strip().count("\n") <= 2 * len(assigned)
+        is_named = (difflib.get_close_matches(name, assigned) for name in self.parameters)
+        return does_little_else and len(assigned) <= 2 * len(self.parameters) and all(is_named)

@@ -74,10 +74,10 @@ def show_in_place_of_traceback(shell: Any, error: BaseException, lines: list[str
         del vars(error)["_render_traceback_"]
 
 
-def fold_traceback(error: BaseException) -> None:
+def fold_traceback(error: BaseException, **record: Any) -> None:
     text = html.escape(without_colours("".join(traceback.format_exception(error))))
     markup = f"<details><summary>The whole traceback</summary><pre>{text}</pre></details>"
-    emit({"text/html": markup, "text/plain": ""})
+    emit({"text/html": markup, "text/plain": ""}, **record)
 
 
 def bring_into_view() -> None:

@@ -101,7 +101,7 @@ class Session:
         elif given := self._readers_files():
             lines = failures.on_readers_input(error, given)
             failures.show_in_place_of_traceback(shell, error, lines)
-            failures.fold_traceback(error)
+            failures.fold_traceback(error, failure={"message": "\n".join(lines[1:])})
         else:
             shell.showtraceback(running_compiled_code=True)
 

@@ -14,6 +14,8 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
+from torchbook.content.records import records_of
+
 
 class _ThisPython(AsyncKernelManager):
     """Ignores installed kernel specs: a user's `python3` may belong to another environment."""
@@ -81,6 +83,8 @@ def execute(
     if cause is None and number < total:
         cause = "SystemExit", "the code called exit, so the later cells did not run"
     if cause:
+        for brief in records_of(executed, "failure"):  # on the reader's input, the page's own words
+            cause = cause[0], brief["message"].removeprefix(f"{cause[0]}: ")
         # papermill leaves the book's stored outputs in cells that it never reached.
         for cell in [c for c in executed.cells if c.cell_type == "code"][number:]:
             cell.outputs, cell.execution_count = [], None
