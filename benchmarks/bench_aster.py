@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import matplotlib
@@ -35,11 +36,11 @@ def anywhere(said: Iterable[str], true: Sequence[str]) -> float:
 def tesseract_at_its_best(seen: Crops, unseen: Crops, work: Path) -> list[str]:
     """With the mode and height that do best on every fourth training crop."""
     sample, symbols = seen.select(range(0, len(seen), 4)), seen.alphabet().symbols
-    best = max(
-        itertools.product(TESSERACT_MODES, TESSERACT_HEIGHTS),
-        key=lambda both: anywhere(tesseract(sample.files, *both, symbols, work), sample.texts),
-    )
-    return tesseract(unseen.files, *best, symbols, work)
+    settings = itertools.product(TESSERACT_MODES, TESSERACT_HEIGHTS)
+    readers = [
+        partial(tesseract, mode=m, height=h, symbols=symbols, work=work) for m, h in settings
+    ]
+    return max(readers, key=lambda read: anywhere(read(sample.files), sample.texts))(unseen.files)
 
 
 def run() -> Iterator[Target]:

@@ -57,7 +57,7 @@ def on_icdar() -> Iterator[Target]:
     seen, unseen = (list(itertools.chain(*documents[first::2])) for first in (0, 1))
 
     def f1(read: Callable[[Words], Grid], tables: list[Words] = unseen) -> float:
-        return adjacency_f1((truths[words.name], read(words)) for words in tables)
+        return float(adjacency_f1((truths[words.name], read(words)) for words in tables))
 
     yield Target(
         f"ICDAR 2013: tables of {len(documents[::2])} documents to train on", len(seen), ""

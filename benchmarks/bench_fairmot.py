@@ -17,7 +17,7 @@ from benchmarks.measure import Target, median_seconds
 from torchbook.recipes.models import fairmot
 from torchbook.recipes.models.fairmot import Detections, FairMOT, Tracker, detect, score, track
 
-STEPS, THRESHOLD = 3000, 0.35
+STEPS, THRESHOLD = 4000, 0.35
 
 
 def crowd(count: int = 20) -> Iterator[Detections]:

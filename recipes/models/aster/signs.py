@@ -77,7 +77,7 @@ class SignRenderer(WordRenderer):
         room = max(sign.width for sign in signs)
         strips = np.zeros((len(signs), 1, _HEIGHT, room), np.float32)
         for strip, sign in zip(strips, signs, strict=True):
-            strip[0, :, (room - sign.width) // 2 :][:, : sign.width] = sign
+            strip[0, :, (room - sign.width) // 2 :][:, : sign.width] = np.asarray(sign)
         widths = [[float(sign.width - 2 * _SIDE)] for sign in signs]
         return torch.from_numpy(strips), torch.tensor(widths)
 

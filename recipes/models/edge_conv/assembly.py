@@ -22,9 +22,12 @@ def _averaging(labels: Tensor) -> Tensor:
     return F.normalize(F.one_hot(labels).T.float(), p=1)
 
 
-def _lanes(together: Tensor, centres: Tensor) -> tuple[list[int], list[list[bool]]]:
+def _lanes(
+    together: Tensor, crosswise: Tensor, centres: Tensor
+) -> tuple[list[int], list[list[bool]]]:
     """Each cell's own row in order of position, and the rows that it shares. Columns likewise."""
-    labels = _groups(together)
+    # Two cells side by side are strong evidence of two columns, whatever a heading over both says.
+    labels = _groups(together - 2 * crosswise * (1 - together))
     middles = torch.stack([centres[labels == label].median() for label in labels.unique()])
     labels = middles.argsort(stable=True).argsort()[labels]
     return labels.tolist(), (together @ _averaging(labels).T > 0.5).tolist()
@@ -40,10 +43,9 @@ def assemble(boxes: Tensor, probabilities: Tensor) -> Tensor:
     cell_of = _groups(probabilities[..., 2].float())
     mean = _averaging(cell_of)
     centres = mean @ (boxes[:, :2] + boxes[:, 2:]).float()
-    (rows, in_rows), (columns, in_columns) = (
-        _lanes(mean @ probabilities[..., axis].float() @ mean.T, centres[:, 1 - axis])
-        for axis in (0, 1)
-    )
+    same_row, same_column = (mean @ probabilities[..., axis].float() @ mean.T for axis in (0, 1))
+    rows, in_rows = _lanes(same_row, same_column, centres[:, 1])
+    columns, in_columns = _lanes(same_column, same_row, centres[:, 0])
     homes = list(zip(rows, columns, strict=True))
     largest_first = cell_of.bincount().argsort(descending=True, stable=True).tolist()
     taken, places = set(homes), dict[tuple[int, int], list[int]]()

@@ -62,7 +62,7 @@ def train_grids(model: GridNet, steps: int, *, data: Sequence[Words] = ()) -> It
         ]
         loss = torch.stack([_loss(model, _varied(one, rng), generator) for one in tables]).mean()
         model.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         pace = min(20 * (step + 1) / steps, 1 - step / steps)
         adam.param_groups[0]["lr"] = _ADAM_LR * pace
         adam.step()

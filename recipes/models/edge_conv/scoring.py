@@ -74,7 +74,7 @@ def geometric_baseline(boxes: Tensor, *, space: float = 5.0, leading: float = 2.
     return torch.stack([down < 0, across < 0, cell], 2)
 
 
-def geometric_grid(words: Words, *, space: float = 0.5, leading: float = 0.0) -> Grid:
+def geometric_grid(words: Words, *, space: float = 0.5, leading: float = -0.2) -> Grid:
     """The baseline's answers, assembled as the network's are. Distances are in a word's height."""
     boxes = (words.boxes - words.boxes[:, :2].amin(0).repeat(2)) * LINE / words.line
     said = geometric_baseline(boxes, space=LINE * space, leading=LINE * leading)

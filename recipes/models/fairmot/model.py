@@ -71,13 +71,15 @@ class FairMOT(SavedModule):
             raise ValueError(f"scale must be above 0, not {scale}")
         self.embedding, self.scale = embedding, scale
         self.timm = (
-            TimmFeatures(backbone, (32, 48, 16), pretrained=pretrained) if backbone else None
+            TimmFeatures(backbone, (32, 48, 48), pretrained=pretrained) if backbone else None
         )
         if self.timm is None:
             self.down4 = nn.Sequential(_conv(3, 16, stride=2), _conv(16, 32, stride=2))
             self.down8 = nn.Sequential(_conv(32, 48, stride=2), _conv(48, 48))
             self.down16 = _conv(48, 16, stride=2)
-        self.deform = nn.Sequential(DeformableConv(16, 48), nn.BatchNorm2d(48), nn.ReLU())
+        self.deform = nn.Sequential(
+            DeformableConv(48 if backbone else 16, 48), nn.BatchNorm2d(48), nn.ReLU()
+        )
         self.up8 = _conv(48, 32)
         self.up4 = _conv(32, 32)
         # The heat map starts near "nothing here", or the empty cells would swamp the first steps.

@@ -14,7 +14,7 @@ from ...environment.saved_files import open_image
 from .boxes import Tracks
 from .mot_text import read_mot
 
-_HEIGHT = 64
+_HEIGHT = 48
 """Pixels: enough to tell people apart by, and little enough for the network to see them whole."""
 
 
@@ -87,6 +87,6 @@ def read_sequences(folder: str | os.PathLike[str]) -> list[Clip]:
 
 
 def fitting_scale(clips: Sequence[Clip]) -> float:
-    """The `scale` for `FairMOT` that shrinks the median box to a height of 64 pixels, or else 1."""
+    """The `scale` for `FairMOT` that shrinks the median box to a height of 48 pixels, or else 1."""
     heights = np.concatenate([clip.truth.boxes[:, 3] - clip.truth.boxes[:, 1] for clip in clips])
     return round(min(1.0, _HEIGHT / float(np.median(heights))), 3)

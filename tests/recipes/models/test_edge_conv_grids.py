@@ -93,6 +93,7 @@ def test_noisy_answers_that_contradict_one_another_still_give_the_true_grid():
 
 def test_spans_are_assembled_in_every_direction():
     for cells in (
+        [[0, 0, 1, 2], [1, 0, 2, 2], [2, 0, 3, 1], [2, 1, 3, 2]],
         [
             [0, 0, 1, 3],
             [1, 0, 4, 1],

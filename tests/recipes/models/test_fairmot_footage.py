@@ -14,7 +14,7 @@ from torchbook.recipes.models.fairmot import (
     train,
 )
 from torchbook.recipes.models.fairmot.model import Maps
-from torchbook.recipes.models.fairmot.stills import Stills
+from torchbook.recipes.models.fairmot.stills import OUTFITS, SIDE, Stills
 
 BACKBONE = "test_resnet"
 COLOURS = {7: (200, 0, 0), 9: (0, 0, 200)}
@@ -46,7 +46,7 @@ def test_sequences_are_found_and_halved_with_each_box_on_its_frame(tmp_path):
     for folder, names in [("", "ab"), ("train", "ab"), ("train/b", "b")]:
         assert [clip.name for clip in read_sequences(tmp_path / folder)] == list(names)
     (clip,) = read_sequences(tmp_path / "train/b")
-    assert fitting_scale([clip]) == 0.5 and set(clip.truth.ids) == {7, 9}
+    assert fitting_scale([clip]) == 48 / 128 and set(clip.truth.ids) == {7, 9}
     assert [(len(half.files), len(half.truth)) for half in clip.halves()] == [(5, 10), (6, 12)]
     for half in clip.halves():
         for number, frame in enumerate(half.frames(), 1):
@@ -80,14 +80,34 @@ def test_a_window_has_each_box_on_its_person_and_each_clip_its_own_people(tmp_pa
     stills, rng, met = Stills(read_sequences(tmp_path), 0.5), np.random.default_rng(0), set()
     for _ in range(40):
         pixels, boxes, identities = stills(rng)
-        for box, who in zip(boxes, identities.tolist(), strict=True):
+        for box, who in zip(boxes, (identities // OUTFITS).tolist(), strict=True):
             own, other = (pixels[2], pixels[0]) if who % 2 else (pixels[0], pixels[2])
             ys, xs = ((other < 40) & (own > 100)).nonzero().T
             drawn = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])
-            assert (box.clamp(0, 192) - drawn).abs().max() <= 2
-            assert 64 / 1.51 < box[3] - box[1] < 64 * 1.51
+            assert (box.clamp(0, SIDE) - drawn).abs().max() <= 2
+            assert 64 * 0.64 < box[3] - box[1] < 64 * 2.01
             met.add(who)
-    assert met == set(range(stills.identities)) == {0, 1, 2, 3}
+    assert met == set(range(stills.identities // OUTFITS)) == {0, 1, 2, 3}
+
+
+def test_a_dark_coat_is_dyed_and_keeps_its_colour_for_one_identity(tmp_path, monkeypatch):
+    monkeypatch.setitem(COLOURS, 7, (0, 0, 0))
+    stills, coats = Stills(read_sequences(write_sequence(tmp_path / "a")), 0.5), {}
+    rng = np.random.default_rng(0)
+    for _ in range(120):
+        pixels, boxes, identities = stills(rng)
+        for (x1, y1, x2, y2), who in zip(boxes.tolist(), identities.tolist(), strict=True):
+            if who < OUTFITS and y1 > 0:
+                head, coat = (
+                    pixels[:, int(y1 + share * (y2 - y1)), int((x1 + x2) / 2)].float()
+                    for share in (0.08, 0.35)
+                )
+                assert not head.any()
+                coats.setdefault(who, []).append(F.normalize(coat, dim=0))
+    assert not torch.stack(coats.pop(0)).any() and len(coats) > 8
+    assert all((torch.stack(seen) @ seen[0] > 0.99).all() for seen in coats.values())
+    firsts = torch.stack([seen[0] for seen in coats.values()])
+    assert (firsts @ firsts.T).mean() < 0.85
 
 
 def test_a_timm_backbone_trains_more_gently_and_comes_back_from_its_file(tmp_path):
