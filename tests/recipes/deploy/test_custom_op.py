@@ -89,3 +89,7 @@ def test_bad_input_names_its_cause():
         Requantize(0.5)(torch.ones(1, 2))
     with pytest.raises(ValueError, match=r"\(batch, 2, \.\.\.\)"):
         Requantize([0.5, 0.25])(accumulators(2, 3))
+
+
+def test_a_scale_just_below_one_keeps_its_multiplier_within_int32():
+    assert Requantize(1 - 2**-40).multiplier.item() == torch.iinfo(torch.int32).max

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from torchbook.recipes.deploy.kv_cache import encode, generate
+from torchbook.recipes.deploy.kv_cache import Cache, encode, encode_images, generate
 
 
 def named(*names):
@@ -90,3 +90,42 @@ def test_bad_arguments_are_named(ids, mask, count, message):
 def test_a_file_without_a_cache_is_named():
     with pytest.raises(ValueError, match="keeps no cache"):
         generate(SimpleNamespace(get_inputs=lambda: named("input_ids")), [[1]], max_new_tokens=1)
+
+
+def test_padding_gets_a_position_that_a_table_can_look_up():
+    feed = Cache(Session()).inputs(np.array([[0, 0, 4, 5]]), np.array([[0, 0, 1, 1]]))
+    assert feed["position_ids"].tolist() == [[0, 0, 0, 1]]
+
+
+class EmbeddedSession(Session):
+    """Takes embeddings of one number, which stand for the tokens."""
+
+    def get_inputs(self):
+        return named("inputs_embeds") + super().get_inputs()[1:]
+
+    def run(self, names, feed):
+        return super().run(names, feed | {"input_ids": feed["inputs_embeds"][..., 0]})
+
+
+EMBEDDING = SimpleNamespace(run=lambda _, feed: [feed["input_ids"][..., None].astype("f")])
+VISION = SimpleNamespace(
+    get_inputs=lambda: [*named("pixel_values"), SimpleNamespace(name="kept", type="tensor(bool)")],
+    run=lambda _, feed: [feed["pixel_values"][feed["kept"]]],
+)
+IMAGE = {"pixel_values": [7, 8, 6], "kept": [1, 0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("ids", "image", "seen"), [([1, 10, 2, 10], IMAGE, [1, 7, 2, 6]), ([1, 2], {}, [1, 2])]
+)
+def test_an_images_features_take_the_places_of_its_tokens(ids, image, seen):
+    encoded = encode_images(VISION, EMBEDDING, {"input_ids": [ids], **image}, 10)
+    found = generate(EmbeddedSession(), [ids], max_new_tokens=5, encoded=encoded)
+    assert found.tolist() == [plainly(seen, 5)]
+
+
+def test_embeddings_that_cannot_be_made_are_refused():
+    with pytest.raises(ValueError, match="1 image tokens cannot take 2"):
+        encode_images(VISION, EMBEDDING, {"input_ids": [[10]], **IMAGE}, 10)
+    with pytest.raises(ValueError, match="encode_images"):
+        Cache(EmbeddedSession())

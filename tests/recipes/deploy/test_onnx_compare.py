@@ -8,7 +8,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from torchbook.recipes.deploy.onnx_compare import Mismatch, WeakReference, compare, compare_outputs
+from torchbook.recipes.deploy.onnx_compare import (
+    Mismatch,
+    WeakReference,
+    compare,
+    compare_outputs,
+    onnx_runner,
+)
 
 NAN, INF = float("nan"), float("inf")
 
@@ -136,3 +142,16 @@ def test_the_error_is_that_of_the_worst_example(sizes):
 
     error = compare(nn.Identity().eval(), runner, *map(torch.ones, sizes), tolerance=0.01)
     assert error == pytest.approx(0.001, rel=0.01)
+
+
+def test_the_error_is_that_of_the_worst_output():
+    one = torch.ones(2)
+    error = compare_outputs([one] * 3, [one, one * 1.001, one], tolerance=0.01)
+    assert error == pytest.approx(0.001, rel=0.01)
+
+
+def test_a_runner_gives_the_files_outputs_as_arrays(file):
+    (doubled,) = onnx_runner(file)([np.float32([1, 2])])
+    assert doubled.tolist() == [2, 4]
+    with pytest.raises(Mismatch, match="Invalid rank"):
+        onnx_runner(file)([np.float32([[1]])])

@@ -173,3 +173,44 @@ def test_a_difference_that_needs_unusual_values_names_them(files):
     )
     reason = simplify(*files(MEAN), simplifier=lambda _: parsed(capped)).rolled_back
     assert " with values " in reason and "output 0 differs" in reason
+
+
+@pytest.mark.parametrize("kept", [0, 1, 2])
+def test_each_label_is_there_once_whichever_the_simplifier_kept(files, kept):
+    def forgetful(model):
+        del model.metadata_props[kept:]
+        return model
+
+    onnx.helper.set_model_props(model := parsed(MEAN), {"classes": "cat", "size": "8"})
+    source, target = files(model)
+    assert simplify(source, target, simplifier=forgetful).rolled_back is None
+    assert onnx.load(target).metadata_props == model.metadata_props
+
+
+@pytest.mark.parametrize("example", [X, {"x": X}])
+def test_one_example_outside_a_list_is_refused(files, example):
+    with pytest.raises(TypeError, match="list of examples"):
+        simplify(*files(MEAN), examples=example)
+
+
+def test_an_example_may_override_a_weight(files):
+    graph = "(float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> {y = Mul(x, w)}"
+    example = {"x": X[0, :2], "w": X[1, :2]}
+    assert not simplify(*files(graph), examples=[example], simplifier=lambda m: m).rolled_back
+
+
+def test_the_error_is_that_of_the_worst_output(files):
+    graph = """(float[8] x) => (float[8] y, float[8] z) <float scale = {1.0}> {
+        y = Neg(x)  z = Mul(x, scale)
+    }"""
+    off = parsed(graph.replace("1.0", "1.001"))
+    result = simplify(*files(graph), simplifier=lambda _: off, tolerance=0.01)
+    assert result.error == pytest.approx(0.001, rel=0.1)
+
+
+def test_a_model_that_is_random_on_the_last_example_alone_is_refused(files):
+    graph = """(float[8] x) => (float[8] y) {
+        noise = RandomUniformLike(x)  gate = Relu(x)  gated = Mul(noise, gate)  y = Add(x, gated)
+    }"""
+    with pytest.raises(Unverifiable, match="random"):
+        simplify(*files(graph), examples=[-np.ones(8, "f"), np.ones(8, "f")])

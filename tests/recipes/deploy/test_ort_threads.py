@@ -7,6 +7,7 @@ import pytest
 from torchbook.recipes.deploy import ort_threads
 from torchbook.recipes.deploy.ort_threads import (
     Settings,
+    Timing,
     available_cpus,
     open_session,
     slowest_nodes,
@@ -100,3 +101,23 @@ def test_bad_arguments_are_named(file):
         open_session(file, Settings(0))
     with pytest.raises(ValueError, match="at least 2 rounds"):
         time_in_turn({}, rounds=1)
+
+
+def test_the_speedup_is_the_quartiles_of_every_rounds_ratio():
+    ours, theirs = (1, 2, 4, 1, 2), (3, 2, 8, 9, 14)
+    expected = np.quantile(np.divide(theirs, ours), [0.25, 0.5, 0.75])
+    assert Timing(ours, 0).speedup_over(Timing(theirs, 0)) == pytest.approx(expected)
+
+
+def test_no_call_always_has_the_first_turn(monkeypatch):
+    calls = []
+    monkeypatch.setattr(ort_threads.time, "perf_counter", lambda: len(calls))
+    time_in_turn({"a": lambda: calls.append("a"), "b": lambda: calls.append("b")}, rounds=2)
+    assert calls[-4:] == ["a", "b", "b", "a"]
+
+
+def test_a_quota_without_its_period_is_ignored(tmp_path):
+    without = available_cpus(tmp_path)
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / "cpu" / "cpu.cfs_quota_us").write_text("50000\n")
+    assert available_cpus(tmp_path) == without

@@ -92,3 +92,21 @@ def test_bad_input_names_its_cause():
         SameConv2d(1, 1, 3, padding=1)(torch.ones(1, 1, 4, 4))
     with pytest.raises(ValueError, match="must be 1 or more"):
         same_padding(8, 3, 0)
+
+
+def test_a_kernel_one_short_of_covering_its_stride_gets_no_padding():
+    assert [same_padding(size, 1, 2) for size in (3, 4)] == [(0, 0), (0, 0)]
+
+
+def test_the_last_layer_of_a_model_is_converted_too():
+    assert type(with_auto_pad(nn.Sequential(Reference(1, 1, 3)), Reference)[0]) is SameConv2d
+
+
+def test_the_file_declares_the_true_sizes_and_pads_by_hand_if_one_axis_skips_inputs():
+    layers = [SameConv2d(1, 2, 3, stride=2, bias=False), SameConv2d(1, 2, (3, 1), stride=(2, 3))]
+    model, x = Branches(layers).eval(), torch.ones(1, 1, 6, 7)
+    graph = torch.onnx.export(model, (x,), dynamo=True, optimize=False).model.graph
+    assert [tuple(one.shape) for one in graph.outputs] == [y.shape for y in model(x)]
+    convolutions = [node for node in graph if node.op_type == "Conv"]
+    modes = [node.attributes["auto_pad"].value for node in convolutions]
+    assert modes == ["SAME_UPPER", "NOTSET"]

@@ -80,3 +80,8 @@ def test_a_trap_and_another_signal_are_not_blamed_on_the_cpu(tmp_path):
 def test_a_feature_that_the_cpu_has_is_not_said_to_be_lacking():
     advice = Diagnosis("demo", "main", "vpxord %zmm0,%zmm0,%zmm0", "avx512f", True).advice
     assert advice.startswith("This CPU has avx512f") and "lacks" not in advice
+
+
+def test_an_unknown_instruction_is_named_and_the_cpu_is_not_blamed():
+    advice = Diagnosis("demo", "main", "xsaves (%rax)", None, None).advice
+    assert "xsaves" in advice and "lacks" not in advice

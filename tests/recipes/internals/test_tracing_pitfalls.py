@@ -68,6 +68,11 @@ def read_before_the_write(self, x):
         (lambda s, x: x / int(x.nonzero().shape[0]), "int", "values"),
         (lambda s, x: x / len(torch.where(x > 0)[0]), "len", "values"),
         (lambda s, x: x / len(x.unique()), "len", "values"),
+        (lambda s, x: x / len(x.argwhere()), "len", "values"),
+        (lambda s, x: x / len(x.diag()[x > 0, torch.tensor([0])]), "len", "values"),
+        (lambda s, x: x / len(torch.zeros((x > 0).sum())), "len", "values"),
+        (lambda s, x: x / len(s.weight[None]), "len", "nothing"),
+        (lambda s, x: x * torch.as_tensor([x[0]]), "as_tensor", "values"),
         (written_through_a_view, "item", "values"),
         (written_after_a_view, "item", "values"),
         (read_before_the_write, "item", "nothing"),
@@ -147,3 +152,12 @@ def test_a_model_that_keeps_a_computed_tensor_is_traced_and_keeps_it():
     model.doubled = doubled = model.weight * 2  # as the old weight_norm does; deepcopy refuses it
     assert [(f.call, f.depends_on) for f in frozen_values(model, X)] == [("item", "values")]
     assert model.doubled is doubled
+
+
+def test_a_constant_does_not_depend_on_the_tensor_that_lends_its_dtype():
+    assert frozen_values(Line(lambda s, x: x * x.new_tensor([2.0])), X) == []
+
+
+def test_a_read_in_a_model_of_torchs_own_is_placed_in_its_layer():
+    found = frozen_values(nn.GRU(3, 1), X[None, None])
+    assert {frozen.file for frozen in found} == {inspect.getfile(nn.GRU)}

@@ -97,3 +97,24 @@ def test_ids_pooled_outputs_and_nan():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_a_glimpse_of_the_next_token_is_found_at_every_position(position):
+    def run(x, tokens):
+        return x + (torch.arange(5) == position)[:, None] * x.roll(-1, 1)
+
+    (leak,) = find_leaks(run, X, torch.ones_like(TOKENS), causal=True)
+    assert (leak.kind, leak.position) == ("future", position)
+
+
+def test_padding_that_follows_the_tokens_is_not_called_their_future():
+    def run(x, tokens):
+        return x + (x * (1 - tokens)[..., None]).sum(1, keepdim=True)
+
+    assert [leak.kind for leak in find_leaks(run, X, TOKENS, causal=True)] == ["padding"]
+
+
+def test_a_shifted_position_is_found_in_the_last_row():
+    (leak,) = find_leaks(LEAKY["position"], X[:2], TOKENS[:2])
+    assert (leak.kind, leak.row) == ("position", 1)

@@ -177,3 +177,35 @@ def test_a_gpu_that_only_a_dataclass_names_draws_the_same_again(monkeypatch):
     loss.backward()
     assert len(draws) == 2 and torch.equal(batch.x.grad, draws[0])
     assert torch.equal(generator.get_state(), before)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    calls: list
+
+
+class Counting(nn.Module):
+    """Scales by how often it was called, which it keeps in every place that it can."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros(()))
+        self.steps = 0
+        self.kept = Slotted([])
+
+    def forward(self, x):
+        self.count += 1
+        self.steps += 1
+        self.kept.calls.append(None)
+        return (x * float(self.count) * self.steps * len(self.kept.calls)).sin()
+
+
+def test_the_state_of_a_blocks_last_layer_is_put_back_for_the_repeat():
+    def outcome(model):
+        x = torch.ones(2, requires_grad=True)
+        model(model(x)).sum().backward()
+        return x.grad.tolist(), model[0].count.item(), model[0].steps, model[0].kept
+
+    plain, model = nn.Sequential(Counting()), nn.Sequential(Counting())
+    checkpoint_blocks(model, Counting)
+    assert outcome(model) == outcome(plain)

@@ -148,3 +148,27 @@ def test_what_cannot_be_sharded():
 def test_a_sample_that_is_a_list_has_its_fields_named():
     with pytest.raises(ValueError, match=r"cannot collate sample\[1\] "):
         RaggedCollate()([[0, torch.ones(1)], [1, torch.ones(2)]])
+
+
+def test_an_empty_list_takes_the_shape_of_its_neighbours_wherever_it_stands():
+    assert pad_stack([[], [[1, 2]], []]).sizes.tolist() == [[0, 2], [1, 2], [0, 2]]
+    assert pad_stack([[], torch.zeros(0, 4)]).values.shape == (2, 0, 4)
+
+
+def test_booleans_are_padded_with_a_boolean_only():
+    assert pad_stack([[False], [False, False]], 1).values.tolist() == [[False, True], [False] * 2]
+    with pytest.raises(ValueError, match="cannot hold"):
+        pad_stack([[False]], 2)
+
+
+def test_a_field_that_is_padded_already_is_not_advised_to_be():
+    with pytest.raises(ValueError, match="no axis to pad") as raised:
+        RaggedCollate({"x": 0})([{"x": 1}])
+    assert "`pad`" not in str(raised.value)
+
+
+def test_the_rank_is_that_of_the_process_group_if_there_is_one(monkeypatch):
+    assert list(Sharded(range(4))) == [0, 1, 2, 3]
+    for name, answer in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda answer=answer: answer)
+    assert list(Sharded(range(4))) == [1, 3]

@@ -133,3 +133,20 @@ def on_each_rank(rank, folder):
 def test_two_ranks_with_unequal_shares_equal_one_process(tmp_path):
     torch.multiprocessing.spawn(on_each_rank, (tmp_path,), nprocs=2)
     assert len(list(tmp_path.glob("done-*"))) == 2
+
+
+def test_each_part_can_be_handed_to_another_backward():
+    (model, x, y), (loss, gradients) = problem(), whole()
+
+    def doubled(compute_loss, part):
+        (2 * compute_loss(part)).backward()
+
+    assert in_parts(model, x, y, [3, 5], backward=doubled) == pytest.approx(loss)
+    assert_gradients((one.grad / 2 for one in model.parameters()), gradients)
+    with pytest.raises(ValueError, match="its own scaling"):
+        in_parts(model, x, y, [8], backward=doubled, scaler=torch.amp.GradScaler("cpu"))
+
+
+def test_losses_without_a_gradient_are_refused():
+    with pytest.raises(ValueError, match="with a gradient"):
+        accumulate(nn.Identity(), [torch.ones(2)], losses=torch.square, count=len)

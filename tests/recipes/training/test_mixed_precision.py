@@ -1,5 +1,6 @@
 import copy
 import math
+from collections import UserDict
 
 import pytest
 import torch
@@ -148,3 +149,38 @@ def test_the_peaks_of_a_layer_under_weight_norm():
     nn.init.constant_(layer.weight_g, 512)
     (peak,) = float16_peaks(nn.Sequential(layer), torch.full((1, 1), 256.0))
     assert (peak.module, peak.largest) == ("0", 2**17)
+
+
+def test_an_update_needs_a_loss_that_has_a_gradient():
+    amp = MixedPrecision(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+    with pytest.raises(TypeError, match="with a gradient"):
+        amp.scale(torch.ones(()))
+    with pytest.raises(RuntimeError, match="no loss"):
+        amp.update()
+
+
+def test_one_tensor_in_float16_is_enough_to_be_refused():
+    layer = nn.Linear(1, 1)
+    layer.bias.data = layer.bias.data.half()
+    with pytest.raises(TypeError, match="keep them in float32"):
+        MixedPrecision(torch.optim.SGD(layer.parameters()))
+    with pytest.raises(TypeError, match="float16 already"):
+        float16_peaks(layer, torch.ones(1))
+
+
+def test_a_model_without_weights_takes_its_device_from_the_example():
+    example = UserDict(input=torch.tensor([3.0], dtype=torch.bfloat16))
+    assert [peak.largest for peak in float16_peaks(nn.ReLU(), example)] == [3]
+    with pytest.raises(ValueError, match="holds a tensor"):
+        float16_peaks(nn.Identity(), 3)
+
+
+def test_a_view_of_a_large_value_is_not_blamed_for_it():
+    assert float16_peaks(nn.Flatten(), torch.full((1, 2, 2), 1e6, dtype=torch.bfloat16)) == []
+
+
+def test_the_search_does_not_copy_the_weights():
+    layer, seen = nn.Linear(1, 1), []
+    layer.register_forward_pre_hook(lambda twin, _: seen.extend(twin.parameters()))
+    float16_peaks(layer, torch.ones(1))
+    assert [one.data_ptr() for one in seen] == [one.data_ptr() for one in layer.parameters()]

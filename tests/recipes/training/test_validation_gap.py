@@ -167,3 +167,15 @@ def test_bad_input_is_named():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_batch_whose_last_tensor_has_another_length_is_refused():
+    batches = [({"a": torch.ones(2, 1), "b": torch.ones(3, 1)}, torch.ones(2))]
+    with pytest.raises(ValueError, match="samples on axis 0"):
+        shared_samples(batches, batches)
+
+
+def test_a_nested_input_is_named_by_its_whole_path():
+    batches = [({"views": [torch.ones(2, 1), torch.ones(3, 1)]}, torch.ones(2))]
+    with pytest.raises(ValueError, match=r"views\.1"):
+        shared_samples(batches, batches)
