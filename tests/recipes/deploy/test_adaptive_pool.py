@@ -125,3 +125,31 @@ def test_the_mode_replaces_only_what_needs_it(function, replaced):
 def test_bad_input_names_the_cause(sizes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         adaptive_avg_pool(torch.ones(1, 4, 4), sizes)
+
+
+def test_an_empty_last_axis_is_refused():
+    with pytest.raises(ValueError, match="1 or more"):
+        adaptive_avg_pool(torch.ones(1, 4, 4), (2, 0))
+
+
+def test_an_average_that_is_global_on_one_axis_only_is_replaced():
+    with ExactAdaptivePooling() as mode:
+        F.adaptive_avg_pool2d(torch.ones(1, 4, 5), (1, 2))
+    assert mode.replaced == 1
+
+
+@pytest.mark.parametrize(("sizes", "replaced"), [((2, 3), 0), ((2, None), 1)])
+def test_an_exported_average_is_left_alone_only_if_every_size_is_given(sizes, replaced):
+    model = Rewritten(nn.AdaptiveAvgPool2d(sizes))
+    program = torch.export.export(model, (torch.ones(1, 5, 7),))
+    assert ("adaptive_avg_pool" not in str(program.graph)) == replaced
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_scale_factor_follows_the_size():
+    class Shrink(nn.Module):
+        def forward(self, x):
+            return F.interpolate(x, scale_factor=0.4, mode="area")
+
+    traced, x = torch.jit.trace(Rewritten(Shrink()), torch.ones(1, 1, 9)), torch.arange(23.0)
+    torch.testing.assert_close(traced(x[None, None]), Shrink()(x[None, None]))

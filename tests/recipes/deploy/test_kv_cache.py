@@ -124,6 +124,13 @@ def test_an_images_features_take_the_places_of_its_tokens(ids, image, seen):
     assert found.tolist() == [plainly(seen, 5)]
 
 
+def test_a_prompt_that_is_fed_in_two_parts_gets_each_feature_at_its_place():
+    ids = np.array([[1, 10, 2, 10]])
+    encoded = encode_images(VISION, EMBEDDING, {"input_ids": ids, **IMAGE}, 10)
+    feed = Cache(EmbeddedSession(), encoded).inputs(ids[:, 2:], np.ones_like(ids))
+    assert feed["inputs_embeds"].ravel().tolist() == [2, 6]
+
+
 def test_embeddings_that_cannot_be_made_are_refused():
     with pytest.raises(ValueError, match="1 image tokens cannot take 2"):
         encode_images(VISION, EMBEDDING, {"input_ids": [[10]], **IMAGE}, 10)

@@ -1,6 +1,8 @@
 import ctypes
 import gc
+import importlib.metadata
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 from torchbook.recipes.deploy.onnx_inspect import OnnxFileError, import_runtime
-from torchbook.recipes.deploy.ort_session import FeedError, ProviderError, Session
+from torchbook.recipes.deploy.ort_session import FeedError, ProviderError, Session, named_inputs
 
 runtime = import_runtime()
 needs_gpu = pytest.mark.skipif(
@@ -219,3 +221,112 @@ def test_a_bound_output_that_changes_size_is_an_error(file, first):
 def test_what_cannot_be_bound(file, x, cause):
     with pytest.raises(FeedError, match=cause):
         Session(file(IMAGE)).bind(x)
+
+
+CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
+
+
+def test_the_threads_reach_the_runtime_and_the_cpu_may_always_run_its_nodes(file):
+    session = Session(file(IMAGE), threads=3, cpu_nodes=False)
+    assert session.raw.get_session_options().intra_op_num_threads == 3
+
+
+def test_a_last_axis_is_tied_too(file):
+    session = Session(file("(float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }"))
+    with pytest.raises(FeedError, match="'N' is 4 in 'a' and 1 in 'b'"):
+        session.run([ones(4), ones(1)])
+
+
+def test_an_input_of_unknown_rank_takes_any_shape(file):
+    session = Session(file("(float[] x) => (float[] y) { y = Neg(x) }"))
+    assert [session.run(ones(*shape))[0].shape for shape in [(2,), (2, 3)]] == [(2,), (2, 3)]
+
+
+def test_inputs_are_named_in_the_files_order_as_native_arrays(file):
+    inputs = Session(file(PAIR)).summary.inputs
+    named = named_inputs({"b": torch.ones(1, 3), "a": ones(2, 3, dtype=">f4")}, inputs)
+    assert [(name, one.dtype) for name, one in named.items()] == [("a", "=f4"), ("b", "=f4")]
+    with pytest.raises(FeedError, match="'b' is float64"):
+        named_inputs([ones(1, 3), ones(1, 3, dtype="float64")], inputs)
+
+
+def test_an_output_that_is_no_tensor_cannot_be_bound(file):
+    session = Session(file("(float[2] x) => (string[2] y) { y = Cast<to = 8>(x) }"))
+    with pytest.raises(FeedError, match="cannot be a PyTorch tensor"):
+        session.bind(torch.ones(2))
+
+
+@pytest.fixture
+def gpu_build(monkeypatch):
+    """A stand-in that runs on the CPU, and notes what it was asked for."""
+    asked, real = {}, runtime.InferenceSession
+
+    def start(source, options, providers, **_):
+        asked.update(providers=providers, options=options)
+        session = real(source, providers=["CPUExecutionProvider"])
+        session.get_providers = lambda: asked.get("started", [name for name, _ in providers])
+        return session
+
+    monkeypatch.setattr(runtime, "get_available_providers", lambda: [TENSORRT, CUDA, "Abacus"])
+    monkeypatch.setattr(runtime, "preload_dlls", lambda: asked.update(preloaded=True))
+    monkeypatch.setattr(runtime, "InferenceSession", start)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("provider", "chain"), [("cuda:1", [CUDA]), ("tensorrt:1", [TENSORRT, CUDA])]
+)
+def test_the_chosen_gpu_gets_the_session_and_what_tensorrt_leaves(file, gpu_build, provider, chain):
+    session = Session(file(IMAGE), provider, cpu_nodes=False)
+    assert gpu_build["providers"] == [(name, {"device_id": 1}) for name in chain]
+    assert gpu_build["options"].get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
+    assert gpu_build["preloaded"]
+    with pytest.raises(FeedError, match="on cuda:1"):
+        session.bind(torch.ones(1, 3, 4, 5))
+
+
+def test_a_provider_of_another_maker_is_known_once_it_is_available(file, gpu_build):
+    assert Session(file(IMAGE), "abacus").provider == "Abacus"
+    gpu_build["started"] = ["CPUExecutionProvider"]
+    with pytest.raises(ProviderError, match="fell back to the CPU"):
+        Session(file(IMAGE), "abacus")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize(
+    ("library", "advice"),
+    [("libcuda.so.1", "driver"), ("libnvinfer.so.10", "TensorRT:"), ("libcudnn.so.9", "pip")],
+)
+def test_a_missing_library_is_traced_to_what_supplies_it(
+    file, gpu_build, monkeypatch, library, advice
+):
+    visible = []
+
+    def load(path, mode):
+        if "shared" not in path:
+            raise OSError(f"{library if visible else 'Provider_GetHost'}: not found")
+        if mode == ctypes.RTLD_GLOBAL:
+            visible.append(path)
+
+    gpu_build["started"] = ["CPUExecutionProvider"]
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    with pytest.raises(ProviderError, match=f"{library}: not found.*{advice}"):
+        Session(file(IMAGE), "tensorrt")
+
+
+def test_two_builds_are_blamed_only_if_both_are_installed_and_a_gpu_is_asked_for(file, monkeypatch):
+    def distribution(name):
+        if name not in installed:
+            raise importlib.metadata.PackageNotFoundError(name)
+
+    def refusal(provider):
+        with pytest.raises(ProviderError) as raised:
+            Session(file(IMAGE), provider)
+        return str(raised.value)
+
+    monkeypatch.setattr(runtime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    monkeypatch.setattr(importlib.metadata, "distribution", distribution)
+    installed = ["onnxruntime"]
+    assert "both installed" not in refusal("cuda")
+    installed.append("onnxruntime-gpu")
+    assert "both installed" in refusal("cuda") and "gpu" not in refusal("openvino")

@@ -112,3 +112,26 @@ def test_a_wrong_scale_is_given_for_each_channel():
     (found,) = explain_difference(image, normal(image))
     for mean, std in zip(MEAN, STD, strict=True):
         assert f"{1 / std:.3g} x {-mean / std:+.3g}" in str(found)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_every_exif_orientation_is_named(turns, mirrored):
+    actual = (photo(0).flip(2) if mirrored else photo(0)).rot90(turns, (1, 2))
+    (difference,) = explain_difference(photo(0), actual)
+    assert f"{90 * turns} degrees" in str(difference)
+    assert ("mirrored" in str(difference)) == mirrored
+
+
+def test_the_expected_image_may_have_its_channels_last():
+    image = photo(0, 64, 96)
+    last = image.permute(1, 2, 0)
+    assert explain_difference(last, last) == []
+    assert [one.kind for one in explain_difference(last, image)] == ["layout"]
+
+
+def test_a_bicubic_resize_does_not_overshoot_black_or_white():
+    images = torch.zeros(1, 8, 8, 3, dtype=torch.uint8)
+    images[:, 4:] = 255
+    result = Preprocess(16, mean=[0] * 3, std=[1] * 3, mode="bicubic")(images)
+    assert (result.min(), result.max()) == (0, 1)

@@ -21,6 +21,7 @@ from torchbook.recipes.deploy.replay import (
     import_runtime,
     judge_probe,
     read_check,
+    run_probe,
     start_session,
 )
 
@@ -245,3 +246,73 @@ def test_a_session_takes_settings_and_entries(file):
     session = start_session(file.read_bytes(), config={"an.entry": 1}, intra_op_num_threads=1)
     options = session.get_session_options()
     assert (options.intra_op_num_threads, options.get_session_config_entry("an.entry")) == (1, "1")
+
+
+def amend(folder, change):
+    facts = json.loads((folder / "check.json").read_text())
+    change(facts)
+    (folder / "check.json").write_text(json.dumps(facts))
+
+
+@pytest.mark.parametrize(("setting", "calls"), [("1", ["off"]), ("0", [])])
+def test_telemetry_is_turned_off_unless_it_is_wanted(monkeypatch, setting, calls):
+    seen = []
+    monkeypatch.setattr(import_runtime(), "disable_telemetry_events", lambda: seen.append("off"))
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", setting)
+    import_runtime()
+    assert seen == calls
+
+
+def test_a_tile_is_repeated_along_every_axis():
+    echo = SimpleNamespace(
+        get_outputs=lambda: [SimpleNamespace(name="y")], run=lambda _, feed: [feed["x"]]
+    )
+    tile = np.arange(4).reshape(2, 2)
+    call = {"file": 0, "inputs": {"x": {"tile": tile, "shape": [3, 5]}}}
+    (made,) = run_probe([echo], {"calls": [call]})
+    assert np.array_equal(made["y"], np.tile(tile, (2, 3))[:3, :5])
+
+
+@pytest.mark.parametrize(("x", "share"), [(np.zeros((0, 2)), 0), ([[0, 0.25]], 0.5)])
+def test_the_share_is_that_of_the_worst_value_and_0_for_none(file, x, share):
+    x = np.float32(x)
+    call = {"file": 0, "inputs": {"x": {"tile": x}}, "expected": {"y": wanted(0 * x, bound=1)}}
+    assert judge_probe([start_session(file)], {"guard": "", "calls": [call]})[0] == share
+
+
+def test_a_weights_file_counts_towards_the_same_bytes(folder, file):
+    (weights := file.with_name("weights.data")).write_bytes(b"weights")
+    digests = {weights.name: hashlib.sha256(b"weights").hexdigest()}
+    amend(folder, lambda facts: facts["files"][0].update(weights_files=digests))
+    text = str(check(folder, file))
+    assert "byte for byte" in text and "Mind this." in text
+    weights.unlink()
+    assert "differs in its bytes" in str(check(folder, file))
+    file.write_bytes(b"no model")
+    with pytest.raises(ValueError, match=r"with weights\.data, which is not beside it"):
+        check(folder, file)
+
+
+def test_a_provider_must_run_a_node_of_each_file(folder, file, on_cuda, monkeypatch):
+    second, stand_in = save(file.with_name("second.onnx")), replay.start_session
+    amend(folder, lambda facts: facts["files"].append(facts["files"][0] | {"name": second.name}))
+    (folder / "cpu.json").write_text('[{"name": "a", "args": {"provider": "", "op_name": "Add"}}]')
+
+    def with_the_second_on_the_cpu(file, *args, **kwargs):
+        session = stand_in(file, *args, **kwargs)
+        if file == second:
+            session.end_profiling = lambda: folder / "cpu.json"
+        return session
+
+    assert str(check(folder, file, "cuda")).startswith("Passed")
+    monkeypatch.setattr(replay, "start_session", with_the_second_on_the_cpu)
+    assert not check(folder, file, "cuda").passed
+
+
+def test_the_script_hands_on_every_option(folder, file, on_cuda, monkeypatch):
+    on_cuda.errors = {None: 1, "0": 0}
+    monkeypatch.setattr(replay, "__file__", str(folder / "check.py"))
+    words = ["check.py", str(file), "--provider", "cuda", "--option", "device_id=0"]
+    for more, status in [([], 1), (["--option", "use_tf32=0"], 0)]:
+        monkeypatch.setattr(sys, "argv", words + more)
+        assert replay.main() == status

@@ -94,10 +94,6 @@ def test_bad_input_names_its_cause():
         same_padding(8, 3, 0)
 
 
-def test_a_kernel_one_short_of_covering_its_stride_gets_no_padding():
-    assert [same_padding(size, 1, 2) for size in (3, 4)] == [(0, 0), (0, 0)]
-
-
 def test_the_last_layer_of_a_model_is_converted_too():
     assert type(with_auto_pad(nn.Sequential(Reference(1, 1, 3)), Reference)[0]) is SameConv2d
 

@@ -229,3 +229,46 @@ def test_the_graph_inside_a_fork_is_listed():
 def test_fx_names_a_called_module_by_its_class():
     traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
     assert [node.op for node in calls(traced)] == ["Linear", "ReLU"]
+
+
+class Mixed(nn.Module):
+    def forward(self, x, y):
+        return torch.sin(x).cos() + y
+
+
+def test_each_kind_of_fx_node_is_named_in_the_forms_own_words():
+    graph = torch.fx.symbolic_trace(Mixed()).graph
+    ops = ["placeholder", "placeholder", "torch.sin", "Tensor.cos", "operator.add", "output"]
+    assert [node.op for node in node_table(graph)] == ops
+    program = capture(Mixed(), (torch.ones(2), torch.ones(2)), "export")
+    ops = ["aten.sin.default", "aten.cos.default", "aten.add.Tensor"]
+    assert [node.op for node in calls(program)] == ops
+
+
+def test_a_weight_is_state_in_a_program_that_takes_no_input():
+    class Table(nn.Linear):
+        def forward(self):
+            return self.weight + self.bias
+
+    kinds = [node.kind for node in node_table(capture(Table(1, 1), (), "export"))]
+    assert kinds == ["state", "state", "call", "output"]
+
+
+def test_sparse_weights_constants_and_lists_of_subgraphs_are_read():
+    graph = onnx.parser.parse_graph(
+        "g () => (float y) { c = Constant<value_float = 1.0>()  y = mine.Switch(c, w) }"
+    )
+    graph.sparse_initializer.add(dims=[3]).values.name = "w"
+    case = onnx.parser.parse_graph("case () => (float z) { z = Neg(c) }")
+    graph.node[1].attribute.append(onnx.helper.make_attribute("cases", [case]))
+    assert [(node.kind, node.op) for node in node_table(graph) if node.kind != "output"] == [
+        ("state", "initializer"),
+        ("constant", "Constant"),
+        ("call", "mine::Switch"),
+        ("call", "Neg"),
+    ]
+
+
+def test_an_example_with_a_history_is_captured():
+    example = torch.ones(2), torch.ones(2, requires_grad=True) * 2
+    assert len(calls(capture(Mixed(), example, "torchscript"))) == 3

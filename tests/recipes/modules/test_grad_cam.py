@@ -230,3 +230,13 @@ def test_a_layer_that_returns_a_tuple_is_refused():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2, return_indices=True))
     with pytest.raises(ValueError, match="'1' returns tuple"):
         grad_cam(model, images(), layer="1")
+
+
+def test_a_map_that_is_one_pixel_wide_is_still_a_map():
+    assert grad_cam(classifier(), torch.randn(1, 3, 20, 4)).layer == "last"
+
+
+def test_a_layer_that_has_pooled_one_axis_is_not_on_the_grid():
+    model = classifier()
+    model.pool = nn.Sequential(nn.AdaptiveAvgPool2d((1, None)), nn.AdaptiveAvgPool2d(1))
+    assert grad_cam(model, images()).layer == "last"

@@ -1,6 +1,7 @@
 import copy
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -257,3 +258,37 @@ def test_a_layer_that_is_only_called_module_keeps_its_name(tmp_path):
     add_lora(model := nn.ModuleDict({"module": nn.Linear(2, 2)}), ["module"])
     save_adapter(model, tmp_path)
     assert "base_model.model.module.lora_A.weight" in load_file(next(tmp_path.glob("*tensors")))
+
+
+def test_a_merged_copy_shares_every_weight_that_has_no_adapter():
+    add_lora(model := network(), "0")
+    merged = merge_lora(model)
+    assert all(a is b for a, b in zip(merged[2].parameters(), model[2].parameters(), strict=True))
+
+
+def test_the_last_weight_is_not_left_out_of_an_adapter_unnoticed(tmp_path):
+    add_lora(model := network(), "0")
+    model[2][0].bias.requires_grad_()
+    with pytest.raises(ValueError, match=r"2\.0\.bias is being trained"):
+        save_adapter(model, tmp_path / "adapter")
+
+
+def tied():
+    """Its embedding comes last, and both it and the whole have a config that ties it."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 12), nn.Embedding(12, 4))
+    model[1].weight = model[2].weight
+    for one in (model, model[2]):
+        one.config = SimpleNamespace(tie_word_embeddings=True)
+    add_lora(model, ["0", "1"])
+    return model
+
+
+def test_one_tied_head_among_the_adapters_unties_every_config():
+    merged = merge_lora(tied())
+    assert not merged.config.tie_word_embeddings and not merged[2].config.tie_word_embeddings
+
+
+def test_one_encoder_decoder_among_the_configs_is_enough_to_refuse_a_merge():
+    (model := tied())[2].config.is_encoder_decoder = True
+    with pytest.raises(ValueError, match="keep this adapter separate"):
+        merge_lora(model)

@@ -200,3 +200,15 @@ def test_on_cuda():
     model, example = mlp().cuda(), torch.randn(2, 64)
     estimate = estimate_step(model, example, batch_size=500_000)
     assert estimate.peak == pytest.approx(measure_step(model, example, batch_size=500_000), rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_layer_under_weight_norm_is_estimated():
+    layer = nn.utils.weight_norm(nn.Linear(50, 50, bias=False))
+    state = estimate_step(layer, torch.zeros(1, 50)).at_peak["optimizer state"]
+    assert state == pytest.approx(2 * sum(one.nbytes for one in layer.parameters()), abs=16)
+
+
+def test_an_empty_example_cannot_be_resized():
+    with pytest.raises(ValueError, match="at least one sample"):
+        estimate_step(mlp(), torch.zeros(0, 64), batch_size=4)

@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
 
 from torchbook.recipes.training.tensorboard_logging import (
@@ -123,3 +125,11 @@ def test_no_crash_a_python_error_and_a_hang_are_told_apart():
         crashing_imports(["import time; time.sleep(600)"], timeout=0.3)
     with pytest.raises(TypeError, match="list of statements"):
         crashing_imports("import json")
+
+
+def test_a_scalar_whose_kind_comes_only_with_its_first_value(tmp_path):
+    later = Summary(value=[Summary.Value(tag="loss", tensor=make_tensor_proto(0.5))])
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_scalar("loss", 1.0, 0, new_style=True)
+        writer.file_writer.add_summary(later, 1)
+    assert read_scalars(tmp_path)["."]["loss"].values == [1, 0.5]
