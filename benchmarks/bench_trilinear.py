@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -29,12 +30,19 @@ def _without_huge_pages(function: Callable[[], object]) -> None:
         function()
 
 
+def _in_small_pages(tensor: Tensor) -> Tensor:
+    """A copy in memory that torch has not advised, as every input is by default."""
+    memory = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
 def passes_of(
-    count: int, features: int, device: str = "cpu"
+    count: int, features: int, device: str = "cpu", *, small_pages: bool = False
 ) -> tuple[Tensor, dict[str, Callable[[Interpolate], Tensor]]]:
     torch.manual_seed(0)
     with torch.device(device):
         feats, points = torch.randn(count, 8, features), torch.rand(count, 3) * 2 - 1
+        feats = _in_small_pages(feats) if small_pages else feats
         leaf, grad = feats.detach().requires_grad_(), torch.randn(count, features)
 
     def forward(function: Interpolate) -> Tensor:
@@ -66,8 +74,9 @@ def _plain_pass(feats: Tensor, ahead: int) -> Callable[[], Tensor]:
     return one_pass
 
 
-def _seconds(count: int, features: int, everything: bool) -> dict[str, dict[str, float]]:
-    feats, passes = passes_of(count, features)
+def _seconds(count: int, features: int, task: str) -> dict[str, dict[str, float]]:
+    feats, passes = passes_of(count, features, small_pages=task == "small pages")
+    everything = task == "everything"
     compiled = torch.compile(trilinear_reference, dynamic=False, fullgraph=True)
     seconds = {}
     for name, one_pass in passes.items():
@@ -127,6 +136,7 @@ def run() -> Iterator[Target]:
         # torch reads THP_MEM_ALLOC_ENABLE once, so each setting has a process of its own.
         default = json.loads(_in_new_process("everything", *size))
         huge = json.loads(_in_new_process("rivals", *size, THP_MEM_ALLOC_ENABLE="1"))
+        outputs = json.loads(_in_new_process("small pages", *size, THP_MEM_ALLOC_ENABLE="1"))
         # No forward pass can beat one read of feats, which a larger goal would ask for.
         for name, over_eager, goal in zip(PASSES, [None, 15], [1, 2], strict=True):
             times, where = default[name], f"{size} {name}:"
@@ -134,12 +144,12 @@ def run() -> Iterator[Target]:
             for who, seconds in times.items():
                 yield Target(f"{where} {who}", seconds * 1e3, "ms")
             goals = {"eager": over_eager, "torch.compile": goal}
-            goals["torch.compile, THP_MEM_ALLOC_ENABLE=1"] = 1
             for who, at_least in goals.items():
                 ratio = times[who] / times["trilinear"]
                 yield Target(f"{where} speed-up over {who}", ratio, "x", at_least=at_least)
-            ratio = huge[name]["torch.compile"] / huge[name]["trilinear"]
-            yield Target(f"{where} the same, with that setting for both", ratio, "x", at_least=1)
+            for what, both in [("the outputs", outputs[name]), ("all tensors", huge[name])]:
+                ratio = both["torch.compile"] / both["trilinear"]
+                yield Target(f"{where} the same, huge pages for {what} of both", ratio, "x", 1)
             if name == "forward":
                 over_limit = times["trilinear"] / times[PLAIN]
                 yield Target(
@@ -157,4 +167,4 @@ if __name__ == "__main__":
     if task == "memory":
         print(_extra_megabytes(count, features))
     else:
-        print(json.dumps(_seconds(count, features, everything=task == "everything")))
+        print(json.dumps(_seconds(count, features, task)))

@@ -5,6 +5,9 @@
         ...
     (reading,) = model.read(prepare(image))      # .text, .probability
 
+For your own crops, pass `read_crops(folder)` to `train` as `data`, with a `SignRenderer` and an
+`Aster(colour=True)` of their alphabet.
+
 After Shi and others, "ASTER: An Attentional Scene Text Recognizer with Flexible Rectification".
 """
 

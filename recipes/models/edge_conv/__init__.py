@@ -2,6 +2,7 @@
 
     features = EdgeConv(64)(x, mask)             # (B, N, 64) -> (B, N, 64)
     logits = TableNet()(images, boxes, mask)     # (B, N, N, 3): same row, column, cell
+    html = GridNet.load(file).read(read_words("table.tsv")).to_html()
 
 After Wang and others, "Dynamic Graph CNN for Learning on Point Clouds" (2019), and Qasim and
 others, "Rethinking Table Recognition using Graph Neural Networks" (2019).

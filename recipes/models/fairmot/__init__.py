@@ -2,6 +2,8 @@
 
     tracks = track(detect(model, frames))        # frames: (T, 3, H, W) uint8
     write_mot(tracks, "result.txt")
+    list(train(model, 4000, data=read_sequences("MOT17/train")))
+    track_video(model, "street.mp4", "tracked.mp4")
 
 After Zhang and others, "FairMOT: On the Fairness of Detection and Re-Identification in Multiple
 Object Tracking" (2021).

@@ -70,6 +70,8 @@ def track_video(
         raise FileExistsError(f"{destination} exists; overwrite=True replaces any but the source")
     if Path(destination).suffix.lower() != ".mp4":
         raise ValueError(f"{destination} must end in .mp4")
+    if not Path(source).stat().st_size:
+        raise ValueError(f"{source} is empty")
     update = (Tracker() if tracker is None else tracker).update
 
     def follow(frame: Tensor) -> Tracks:

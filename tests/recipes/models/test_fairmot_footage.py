@@ -194,7 +194,10 @@ def test_a_bad_video_leaves_no_file_and_no_file_is_lost(video, tmp_path):
             track_video(model, source, mine, overwrite=overwrite)
     with pytest.raises(ValueError, match=r"mine\.mp4 cannot be read as a video"):
         track_video(model, mine, tmp_path / "out.mp4")
+    (empty := tmp_path / "empty.mp4").touch()
+    with pytest.raises(ValueError, match="is empty"):
+        track_video(model, empty, tmp_path / "out.mp4")
     with pytest.raises(ValueError, match=r"must end in \.mp4"):
         track_video(model, video, tmp_path / "out.avi")
-    assert set(tmp_path.iterdir()) == {video, mine} and mine.read_text() == "not a video"
+    assert set(tmp_path.iterdir()) == {video, mine, empty} and mine.read_text() == "not a video"
     assert len(track_video(model, video, mine, threshold=1, overwrite=True)) == 0
