@@ -62,7 +62,8 @@ class Step:
 
     def copied_example(self, copy_tensor: CopyTensor) -> Any:
         """The batch is the first axis of the first tensor, and of all that are as long."""
-        batch = next((one.shape[:1] for one in tensors_in(self.example) if one.dim()), None)
+        example = dict(self.example) if isinstance(self.example, Mapping) else self.example
+        batch = next((one.shape[:1] for one in tensors_in(example) if one.dim()), None)
         if self.batch_size and batch in (None, (0,)):
             raise ValueError("batch_size needs an example with at least one sample")
 
@@ -71,7 +72,6 @@ class Step:
                 return copy_tensor(tensor, (self.batch_size, *tensor.shape[1:]))
             return copy_tensor(tensor, tensor.shape)
 
-        example = dict(self.example) if isinstance(self.example, Mapping) else self.example
         return tree_map_only(Tensor, resized, example)
 
     def new_optimizer(self, model: nn.Module) -> Optimizer:

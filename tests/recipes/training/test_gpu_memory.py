@@ -2,6 +2,7 @@ import copy
 import os
 import subprocess
 import sys
+from collections import UserDict
 
 import pytest
 import torch
@@ -212,3 +213,41 @@ def test_a_layer_under_weight_norm_is_estimated():
 def test_an_empty_example_cannot_be_resized():
     with pytest.raises(ValueError, match="at least one sample"):
         estimate_step(mlp(), torch.zeros(0, 64), batch_size=4)
+
+
+def test_a_sparse_gradient_takes_only_the_rows_that_were_read():
+    table = nn.Embedding(10_000, 8, sparse=True)
+    estimate = estimate_step(table, torch.zeros(4, dtype=torch.int64), optimizer=torch.optim.SGD)
+    assert estimate.timeline["gradients"].max() <= 4 * 8 * 4
+
+
+def test_a_mapping_that_is_no_dict_holds_keyword_arguments():
+    estimate = estimate_step(nn.Linear(4, 2), UserDict(input=torch.zeros(1, 4)), batch_size=10)
+    assert estimate.at_peak["inputs"] == 10 * 4 * 4
+
+
+@pytest.mark.parametrize(
+    ("last", "message"), [(nn.LSTM(4, 4), "fused recurrent"), (nn.LazyLinear(2), "lazy parameters")]
+)
+def test_one_layer_among_others_is_enough_to_be_refused(last, message):
+    with pytest.raises(ValueError, match=message):
+        estimate_step(nn.Sequential(nn.Linear(4, 4), last), torch.zeros(2, 4))
+
+
+def test_a_model_on_meta_is_estimated_as_on_the_cpu():
+    def loss(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x).sum()
+
+    x = torch.zeros(500, 64)
+    assert estimate_step(mlp().to("meta"), x, loss=loss) == estimate_step(mlp(), x, loss=loss)
+    with pytest.raises(NeedsRealStep):
+        estimate_step(nn.LSTM(4, 4, device="meta"), torch.zeros(2, 4))
+    assert estimate_step(nn.RNN(4, 4, device="meta"), torch.zeros(2, 4)).peak > 0
+
+
+def test_a_model_whose_outputs_have_no_gradient_needs_a_loss():
+    model = nn.Linear(2, 2)
+    model.register_forward_hook(lambda module, args, output: output.argmax(-1))
+    with pytest.raises(ValueError, match="pass loss="):
+        estimate_step(model, torch.zeros(1, 2))
