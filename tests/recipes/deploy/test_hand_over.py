@@ -1,6 +1,7 @@
 """Checks of small models: right files pass, wrong ones fail, and nothing private is stored."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -17,7 +18,10 @@ from torchbook.recipes.deploy.hand_over import (
     write_quantized_check,
 )
 from torchbook.recipes.deploy.hand_over import folder as packing
+from torchbook.recipes.deploy.hand_over.choosing import fitted
+from torchbook.recipes.deploy.hand_over.guards import Guards
 from torchbook.recipes.deploy.hand_over.synthetic import synthetic
+from torchbook.recipes.deploy.onnx_inspect import summarize
 from torchbook.recipes.deploy.replay import check, read_check
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -238,3 +242,52 @@ def test_a_quantised_file_has_the_room_that_quantising_takes(small, folder):
     assert check(folder, file).passed and check(folder, source).passed
     assert not check(folder, edited(file, "_scale", lambda scale: scale * 1.1)).passed
     assert not any(np.isin(tile, x).any() for tile in stored(folder))
+
+
+def test_one_refused_input_is_kept_for_each_guard_under_its_whole_condition():
+    conditions, tried = ["n > 1", "n > 10"], []
+
+    def run(names, feed):
+        tried.append(size := len(feed["x"]))
+        if size in failing:
+            raise RuntimeError(f"the node {failing[size]} failed")
+        return []
+
+    failing = {1: "n > 1", 2: "of another kind", 5: "n > 10"}
+    guards = Guards([SimpleNamespace(run=run, get_outputs=list)], conditions)
+    probes = guards.probes((f"size {n}", {"x": torch.ones(n)}) for n in range(1, 9))
+    assert [probe["guard"] for probe in probes] == conditions and tried == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(("kept", "dropped"), [(True, False), (False, True), (0.0, -1e4)])
+def test_a_made_up_mask_keeps_its_two_values_and_is_padded_at_the_end(kept, dropped):
+    mask = torch.tensor([[kept] * 7 + [dropped]] * 8)
+    is_kept = (drawn := synthetic({"mask": mask}, {}, 0)["mask"]) == kept
+    assert {*drawn.flatten().tolist()} == {kept, dropped} and is_kept[0].all()
+    assert torch.equal(is_kept, is_kept.sort(descending=True).values)
+
+
+def test_each_made_up_row_of_a_permutation_is_a_shuffled_one():
+    order = torch.arange(9).roll(1).repeat(3, 1)
+    drawn = synthetic({"order": order}, {}, 0)["order"]
+    assert drawn.sort().values.tolist() == [list(range(9))] * 3 and len(drawn.unique(dim=0)) == 3
+
+
+def test_made_up_floats_keep_the_examples_level_spread_and_order():
+    x = torch.randn(60, 50) + 5
+    drawn = synthetic({"x": x.sort().values}, {}, 0)["x"]
+    assert (drawn.mean(), drawn.std()) == pytest.approx((5, 1), abs=0.1)
+    assert torch.equal(drawn, drawn.sort().values)
+
+
+def test_a_constant_count_is_varied_within_its_upper_half():
+    assert synthetic({"n": torch.full((200,), 8)}, {}, 0)["n"].unique().tolist() == [5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept"), [(2, [0, 1, 0]), (4, [0, 1, 2, 3]), (9, [0, 1, 2, 3, 4])]
+)
+def test_an_example_is_repeated_or_cut_to_the_range_of_an_axis(tmp_path, rows, kept):
+    x = torch.randn(rows, 8)
+    summary = summarize(exported(mlp(), (x,), tmp_path / "m.onnx", {0: "n"}))
+    assert torch.equal(fitted({"x": x}, summary, {"n": (3, 5)})["input_0"], x[kept])

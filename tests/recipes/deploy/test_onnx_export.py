@@ -1,13 +1,27 @@
 import dataclasses
+import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
 
-from torchbook.recipes.deploy.onnx_export import export, strip_source_paths
+from torchbook.recipes.deploy.onnx_export import (
+    Nodes,
+    as_branch,
+    export,
+    is_read_by_another,
+    quietly,
+    save,
+    save_anew,
+    share_weights_of_branches,
+    strip_source_paths,
+    tidy,
+)
 
 onnxruntime = pytest.importorskip("onnxruntime")
 EXPORTERS = ["dynamo", "legacy"]
@@ -155,3 +169,94 @@ def test_the_exporters_library_is_not_parsed_and_is_left_as_it_was(tmp_path, mon
     monkeypatch.setattr(traced, "function_ir", counting)
     export(nn.Linear(3, 2).eval(), torch.randn(2, 3), tmp_path / "net.onnx", exporter="dynamo")
     assert not parsed and traced.function_ir is counting
+
+
+def parsed(graph, ir_version=9):
+    header = f'<ir_version: {ir_version}, opset_import: ["": 18]> g '
+    return ir.from_proto(onnx.parser.parse_model(header + graph))
+
+
+def outputs_of(model, **feed):
+    data = ir.to_proto(model).SerializeToString()
+    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    return [one.tolist() for one in session.run(None, {k: np.array(v) for k, v in feed.items()})]
+
+
+def test_a_value_passes_only_if_every_check_is_met():
+    model = parsed("(bool a, bool b, double[2] x) => (double[2] y) { y = Identity(x) }")
+    nodes, (a, b, x) = Nodes(model.graph), model.graph.inputs
+    scaled = nodes.add("Mul", x, nodes.add("Constant", 2, 3))
+    result = nodes.after([nodes.check(a, "first"), nodes.check(b, "second")], scaled)
+    result.type = x.type
+    model.graph.outputs[0] = result
+    tidy(model)
+    assert outputs_of(model, a=True, b=True, x=[1.0, 2.0]) == [[2, 6]]
+    for name, met in {"first": (False, True), "second": (True, False)}.items():
+        with pytest.raises(Exception, match=name):
+            outputs_of(model, a=met[0], b=met[1], x=[1.0, 2.0])
+
+
+def test_two_models_under_an_if_keep_their_answers_and_share_a_weight():
+    whole = parsed("(bool flag, double[2] x) => (double[2] y) { y = Identity(x) }")
+    branches = {}
+    for name, operation in {"then_branch": "Add", "else_branch": "Mul"}.items():
+        graph = "(double[2] x) => (double[2] y) <double[2] w = {3, 4}> { y = OPERATION(x, w) }"
+        part = parsed(graph.replace("OPERATION", operation), ir_version=10)
+        branch = branches[name] = as_branch(part, whole, f"{name}/")
+        assert [*branch.initializers, branch.outputs[0].name] == [f"{name}/w", f"{name}/y"]
+        assert branch.outputs[0].shape is None
+    result = Nodes(whole.graph).add("If", whole.graph.inputs[0], **branches)
+    result.type = whole.graph.inputs[1].type
+    whole.graph.outputs[0] = result
+    share_weights_of_branches(whole)
+    assert len(whole.graph.initializers) == 1 and whole.ir_version == 10
+    assert outputs_of(whole, flag=True, x=[1.0, 2.0]) == [[4, 6]]
+    assert outputs_of(whole, flag=False, x=[1.0, 2.0]) == [[3, 8]]
+
+
+def test_a_saved_model_loses_every_note_and_can_be_saved_anew_with_an_edit(tmp_path):
+    def negated(model):
+        model.graph[0].op_type = "Neg"
+        return model
+
+    model = parsed("(double[1] x) => (double[1] y) { y = Identity(x) }")
+    for part in (model.graph[0], *model.graph.inputs, *model.graph.outputs):
+        part.doc_string = "model.py"
+    files = save(model, tmp_path / "a.onnx")
+    assert b".py" not in files[0].read_bytes()
+    (file,) = save_anew(files, tmp_path / "b.onnx", negated)
+    assert outputs_of(ir.load(file), x=[2.0]) == [[-2]]
+
+
+def test_an_empty_file_or_a_folder_reads_no_weights(tmp_path):
+    (tmp_path / "empty.onnx").touch()
+    (tmp_path / "folder.onnx").mkdir()
+    assert not is_read_by_another(tmp_path / "net.onnx.data", tmp_path / "net.onnx")
+
+
+def test_both_streams_are_silent_below_python_and_come_back(capfd):
+    with quietly():
+        os.write(1, b"inside")
+        os.write(2, b"inside")
+    os.write(1, b"out")
+    os.write(2, b"err")
+    assert capfd.readouterr() == ("out", "err")
+
+
+def test_a_model_in_training_mode_is_refused_before_it_runs(tmp_path):
+    model = nn.BatchNorm1d(2)
+    model.register_forward_pre_hook(lambda *_: pytest.fail("it ran"))
+    with pytest.raises(ValueError, match="training mode"):
+        export(model, torch.ones(3, 2), tmp_path / "net.onnx")
+
+
+def test_the_only_other_model_in_a_folder_may_read_the_weights(tmp_path):
+    (tmp_path / "other.onnx").write_bytes(b"location net.onnx.data")
+    assert is_read_by_another(tmp_path / "net.onnx.data", tmp_path / "net.onnx")
+
+
+def test_a_folder_is_refused_as_the_destination_before_the_model_runs(tmp_path):
+    model = nn.ReLU().eval()
+    model.register_forward_pre_hook(lambda *_: pytest.fail("it ran"))
+    with pytest.raises(IsADirectoryError):
+        export(model, torch.ones(2), tmp_path)

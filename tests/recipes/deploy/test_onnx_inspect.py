@@ -21,6 +21,7 @@ from torchbook.recipes.deploy.onnx_inspect import (
     example_inputs,
     fix_axes,
     import_runtime,
+    load_graph,
     load_model,
     parse_sizes,
     read_structure,
@@ -365,3 +366,74 @@ def test_a_refusal_counts_the_other_problems(tmp_path):
     (tmp_path / "m.data").unlink()
     with pytest.raises(OnnxFileError, match=r"is missing.*Problems besides this one: 1\."):
         check_file(path)
+
+
+def test_the_printed_summary_leaves_nothing_out(tmp_path):
+    model = nested()
+    helper.set_model_props(model, {f"key{n}": "value" for n in range(14)})
+    path = saved(model, tmp_path, external=True)
+    (tmp_path / "m.data").unlink()
+    summary = summarize(path)
+    text = " ".join(str(summary).split())
+    facts = ["local 1", "subgraphs 2", "1,200 values in 3 tensors, 4.8 KB", "and 2 more"]
+    facts += [f"{count} {name}" for name, count in summary.operators.items()]
+    facts += map(str, [*summary.inputs, *summary.outputs, *summary.problems])
+    assert summary.problems and [fact for fact in facts if fact not in text] == []
+
+
+def test_a_size_just_below_a_kilobyte_is_given_in_bytes(tmp_path):
+    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]> g () => (float y) {}')
+    model.graph.initializer.append(matrix("y", 15))
+    assert "900 bytes" in str(summarize(saved(model, tmp_path)))
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_graph_to_edit_reads_the_same_weights_as_onnx(tmp_path, external):
+    model = nested()
+    model.graph.initializer.extend([matrix("small", 2), matrix("last", 30)])
+    expected = {one.name: numpy_helper.to_array(one).tolist() for one in model.graph.initializer}
+    weights = load_graph(saved(model, tmp_path, external)).graph.initializers
+    assert {name: one.const_value.numpy().tolist() for name, one in weights.items()} == expected
+
+
+def test_weights_in_the_last_branch_and_in_a_sparse_constant_are_counted(tmp_path):
+    model = nested()
+    model.graph.node[1].attribute[1].g.initializer.append(matrix("other"))
+    parts = np.float32([1]), np.int64([0])
+    sparse = helper.make_sparse_tensor(*map(numpy_helper.from_array, parts), [4])
+    model.functions[0].node.append(helper.make_node("Constant", [], ["s"], sparse_value=sparse))
+    assert summarize(saved(model, tmp_path)).weight_bytes == 4 * 1600 + 4 + 8
+
+
+def test_a_subgraphs_own_names_hide_outer_ones_and_its_outputs_are_reads():
+    graph = onnx.parser.parse_graph(
+        """g (int64 n, float a, float b, float c) => (float y, float z) {
+            y, z = Loop(n) <body = h (int64 i, bool go, float a) => (bool go, float b, float c) {
+                b = Neg(a)
+            }>
+        }"""
+    )
+    labels, edges = dataflow(graph)
+    assert [labels[start] for start, end in edges if end == "node 0"] == ["n", "c"]
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"), [("graph", "holds no graph"), ("ir_version", "no IR version")]
+)
+def test_a_model_without_a_required_field_is_refused(tmp_path, field, cause):
+    (model := nested()).ClearField(field)
+    if field == "ir_version":
+        model.ir_version = 0
+    with pytest.raises(OnnxFileError, match=cause):
+        summarize(saved(model, tmp_path))
+
+
+def test_an_exported_program_is_named_as_such(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(zipped("model/archive_format"))
+    with pytest.raises(OnnxFileError, match=r"torch\.export archive"):
+        check_file(tmp_path / "m.onnx")
+
+
+def test_a_made_up_float_input_is_standard_normal(tmp_path):
+    values = example_inputs(with_inputs("float[10000] a", tmp_path))["a"]
+    assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.05)

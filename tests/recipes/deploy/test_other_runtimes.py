@@ -248,3 +248,33 @@ def test_findings_in_subgraphs_functions_and_the_interface(file):
 def test_the_type_of_an_output_is_checked_too(file):
     graph = "(float[2] x) => (int16[2] y) { y = Cast<to = 5>(x) }"
     assert "y" in [finding.where for finding in tensorrt_findings(file(graph, opset=20))]
+
+
+def test_a_constant_node_is_a_constant_and_its_value_is_read(file):
+    def top(k):
+        graph = f"""(float[9000] x) => (float[K] y, int64[K] i) {{
+            k = Constant<value_ints = [{k}]>()  y, i = TopK(x, k)
+        }}"""
+        return [finding.problem for finding in tensorrt_findings(file(graph, opset=20))]
+
+    assert top(3) == [] and "K is 9000" in top(9000)[0]
+
+
+def test_constants_of_the_last_branch_and_arguments_of_a_function_are_allowed(file):
+    graph = """(float[2, 2] x, bool c) => (float y) {
+        y = If(c) <then_branch = a () => (float t) { t = ReduceSum(x) },
+                   else_branch = b () => (float e) <int64[1] axes = {0}> { e = ReduceSum(x, axes) }>
+    }
+    <domain: "mine", opset_import: ["": 20]> Own (p, along) => (q) { q = ReduceSum(p, along) }"""
+    assert tensorrt_findings(file(graph, opset=20)) == []
+
+
+@pytest.mark.parametrize(("second", "count"), [("Tanh", 0), ("Relu", 1)])
+def test_both_directions_of_an_rnn_need_one_activation(file, second, count):
+    node = f'y = RNN<direction = "bidirectional", activations = ["Tanh", "{second}"]>(x, x, x)'
+    assert len(tensorrt_findings(file(one_node(node), opset=20))) == count
+
+
+def test_a_free_last_axis_of_an_output_is_seen(file):
+    graph = "(float[2, N] x) => (float[2, N] y, float[2, N] r) { r = mine.Odd(x)  y = EyeLike(r) }"
+    assert "EyeLike" in [one.operator for one in tensorrt_findings(file(graph, opset=20))]

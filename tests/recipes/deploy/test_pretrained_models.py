@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ from torchbook.recipes.deploy.compare_models import OnnxFile
 from torchbook.recipes.deploy.pretrained_models import (
     TEXTS,
     export_pretrained,
+    fitted_to_file,
     fusing,
     load_pretrained,
 )
+from torchbook.recipes.deploy.pretrained_models.examples import prompts_with_photos, random_tokens
 
 transformers = pytest.importorskip("transformers")
 SIZES = {
@@ -165,3 +168,40 @@ def test_a_decoder_with_fixed_axes_has_no_cache(tmp_path):
     inputs = {one.name: one.shape for one in OnnxFile(report.files[0]).session.get_inputs()}
     assert inputs == {"input_ids": [2, 11], "attention_mask": [2, 11]}
     assert "The file takes input_ids (2, 11), attention_mask (2, 11)." in report.notes
+
+
+@pytest.mark.parametrize("names", [("other", "mask", "ids"), ("first", "second", "third")])
+def test_an_example_gets_the_sizes_that_a_file_fixes_by_name_or_else_in_order(names):
+    shapes = {"ids": ("rows", 5), "mask": (1, 2)}
+    summary = SimpleNamespace(inputs=[SimpleNamespace(name=n, shape=s) for n, s in shapes.items()])
+    x = torch.arange(6).view(2, 3)
+    wanted = [[[0, 1, 2, 0, 1], [3, 4, 5, 3, 4]], [[0, 1]], x.tolist()]
+    found = [one.tolist() for one in fitted_to_file(dict.fromkeys(names, x), summary).values()]
+    assert found == (wanted[::-1] if "ids" in names else wanted)
+
+
+def test_random_tokens_are_padded_on_the_side_that_is_asked_for():
+    for right, left in zip(random_tokens(9, False), random_tokens(9, True), strict=True):
+        mask = right["attention_mask"]
+        assert mask[:, 0].all() and not mask[-1, -1]
+        assert left["attention_mask"].tolist() == [sorted(row) for row in mask.tolist()]
+
+
+@pytest.mark.parametrize("chats", [False, True])
+def test_each_prompt_has_a_placeholder_for_each_of_its_photos(chats):
+    class Processor:
+        chat_template, image_token = chats, "<plain>"
+        image_processor = SimpleNamespace(do_image_splitting=True)
+
+        def apply_chat_template(self, turns, add_generation_prompt):
+            return "".join(part.get("text", "<chat>") for part in turns[0]["content"])
+
+        def __call__(self, **given):
+            return given
+
+    given = prompts_with_photos(Processor(), [Image.new("RGB", (4, 4))])
+    marks = [text.count("<chat>" if chats else "<plain>") for text in given["text"]]
+    assert marks == [len(own) for own in given["images"]] == [1, 2]
+    assert given["do_image_splitting"] is False
+    with pytest.raises(ValueError, match="takes photos"):
+        prompts_with_photos(Processor(), [])

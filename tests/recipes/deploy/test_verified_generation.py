@@ -7,8 +7,18 @@ import torch
 from onnx import helper, numpy_helper
 
 from torchbook.recipes.deploy.compare_models import OnnxFile
-from torchbook.recipes.deploy.verified_generation import compare_generation, verified_generation
+from torchbook.recipes.deploy.verified_generation import (
+    compare_generation,
+    image_token_of,
+    verified_generation,
+)
 from torchbook.recipes.deploy.verified_generation.decoding import greedy_run
+from torchbook.recipes.deploy.verified_generation.images import (
+    image_parts,
+    images_in,
+    require_plain_merge,
+    without_placeholders,
+)
 
 transformers = pytest.importorskip("transformers")
 TOKENS = torch.randint(3, 97, (2, 7), generator=torch.Generator().manual_seed(0))
@@ -168,3 +178,79 @@ def test_every_example_is_compared(exported):
     more = [EXAMPLE, EXAMPLE | {"input_ids": torch.full_like(TOKENS, unused)}]
     (finding,) = compare_generation(model, EXAMPLE, exported[0], more_examples=more).findings
     assert finding.cause.startswith("Decoding example 3")
+
+
+def llava():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "patch_size": 4}
+    vision = transformers.CLIPVisionConfig(num_attention_heads=2, image_size=8, **vision)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=mistral().config, image_token_id=2
+    )
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+def idefics():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 8}
+    config = transformers.Idefics3Config(
+        vision_config=vision, text_config=mistral().config, image_token_id=2, pad_token_id=0
+    )
+    return transformers.Idefics3ForConditionalGeneration(config).eval()
+
+
+def with_images(*shape):
+    """Each row has one image of four tokens, and the second is padded on the left."""
+    pixels = torch.rand(*shape, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    tokens = torch.cat([TOKENS[:, :4], torch.full((2, 4), 2), TOKENS[:, 4:]], 1)
+    mask = torch.tensor([[1] * 11, [0] * 3 + [1] * 8])
+    return {"input_ids": tokens, "attention_mask": mask, "pixel_values": pixels}
+
+
+@pytest.mark.parametrize(("make", "shape"), [(llava, (2,)), (idefics, (2, 1))])
+def test_a_model_that_only_puts_features_in_place_comes_apart(make, shape):
+    model, example = make(), with_images(*shape)
+    require_plain_merge(model, example)
+    images = images_in(model, example)
+    vision, _ = image_parts(model, images, example["input_ids"])
+    wanted = torch.cat([*model.get_image_features(**images).pooler_output])
+    assert vision.example["pixel_values"].shape == (*[1] * len(shape), 3, 8, 8)
+    assert torch.equal(vision.module(**images)["image_features"].flatten(0, -2), wanted)
+
+
+def test_a_model_that_does_more_with_an_image_is_refused():
+    def marked(module, args, kwargs):
+        if kwargs.get("pixel_values") is not None:
+            kwargs["pixel_values"] = kwargs["pixel_values"].flip(-1)
+
+    (model := llava()).register_forward_pre_hook(marked, with_kwargs=True)
+    with pytest.raises(ValueError, match="does more with an image"):
+        require_plain_merge(model, with_images(2))
+
+
+def test_an_image_model_needs_images_and_a_placeholder():
+    model = llava()
+    assert (image_token_of(model), image_token_of(mistral())) == (2, -1)
+    assert without_placeholders(model, torch.tensor([1, 2, 3])).tolist() == [1, 0, 3]
+    with pytest.raises(ValueError, match="needs pixel_values"):
+        images_in(model, EXAMPLE)
+    model.config.is_encoder_decoder = True
+    with pytest.raises(ValueError, match="no decoder whose placeholder"):
+        image_token_of(model)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_vision_encoder_drops_a_padding_image_wherever_it_stands():
+    model, pixels = idefics().requires_grad_(False), with_images(1, 3)["pixel_values"]
+    example = {"pixel_values": pixels, "pixel_attention_mask": torch.ones(1, 3, 8, 8).long()}
+    images = images_in(model, example)
+    assert [one.dtype for one in images.values()] == [torch.float32, torch.bool]
+    encoder = image_parts(model, images, TOKENS)[0].module
+    traced = torch.jit.trace(
+        lambda *given: encoder(**dict(zip(images, given, strict=True)))["image_features"],
+        tuple(images.values()),
+        check_trace=False,
+    )
+    pixels[0, 1] = 0
+    images["pixel_attention_mask"][0, 2, 4:] = False
+    wanted = torch.cat([*model.get_image_features(**images).pooler_output])
+    torch.testing.assert_close(traced(*images.values()).flatten(0, -2), wanted)

@@ -280,3 +280,129 @@ def test_covers():
     }
     assert {a: [gpu for gpu in gpus if doctor.covers([a], gpu)] for a in expected} == expected
     assert [doctor.covers(["sm_80", "compute_80"], gpu) for gpu in (86, 90)] == ["SASS", "PTX"]
+
+
+def failing(probe, step, failure, facts=None):
+    facts = facts or machine()
+    return {**facts, probe: {**facts.get(probe, {}), "failures": {step: failure}}}
+
+
+def with_toolkit(arch=86, **changes):
+    toolkit = {"home": "cuda", "has_nvcc": True, "has_headers": True, "cuda": "13.0"}
+    return {**machine(arch), "toolkit": {**toolkit, "archs": [80, 86], **changes}}
+
+
+SIGILL, HUNG = {"how": "crashed", "text": "SIGILL"}, {"how": "hung", "text": ""}
+FORCED = machine(system={"variables": {"ATEN_CPU_CAPABILITY": "avx512"}})
+HIDDEN = machine(available=False, system={"variables": {"CUDA_VISIBLE_DEVICES": ""}})
+GPU_BUILD = machine(system={"packages": {"onnxruntime-gpu": "1.20"}})
+RIVALS = machine(system={"packages": {"onnxruntime": "1.20", "onnxruntime-openvino": "1.20"}})
+
+
+@pytest.mark.parametrize(
+    ("facts", "expected", "words"),
+    [
+        (failing("system", "packages", raised("")), "warning probe-incomplete", "by hand"),
+        (failing("toolkit", "nvcc", raised("")), "warning probe-incomplete", "nvcc --version"),
+        (failing("driver", "devices", HUNG, NO_GPU), "error cuda-not-available", "nvidia-smi"),
+        (failing("torch", "CUDA", raised("")), "error cuda-not-available", "nvidia-smi"),
+        (failing("torch", "import", SIGILL), "error illegal-instruction", "SIGILLFind"),
+        (failing("torch", "import", SIGILL, FORCED), "error illegal-instruction", "forces avx512"),
+        (failing("onnxruntime", "import", raised(""), GPU_BUILD), "error package-broken", "-gpu"),
+        (failing("onnxruntime", "session", HUNG, machine(ort=ORT)), "error probe-hung", "waits"),
+        (machine(ort={**ORT, "failures": {"a": raised("why")}}), "error ort-cuda-provider", "why"),
+        (machine(ort={**ORT, "cuda": "12.8"}), "error ort-cuda-provider", "needs CUDA 12.8"),
+        ({**machine(ort=ORT), "driver": {}}, "info ort-cuda-provider", "without a GPU"),
+        (RIVALS, "error ort-both-packages", "pip install onnxruntime-gpu"),
+        (NO_GPU, "error cuda-not-available", "and torch does not"),
+        (machine(driver="12.2", available=False), "error cuda-not-available", "580 or later"),
+        ({**HIDDEN, "driver": {"status": 100}}, "info cuda-not-available", "VISIBLE_DEVICES"),
+        (with_toolkit(has_nvcc=False), "warning cuda-home", "bin/nvcc"),
+        (with_toolkit(has_headers=False), "warning cuda-home", "cuda_runtime.h"),
+        (with_toolkit(cuda_on_path="12.4"), "info cuda-home", "12.4 on the PATH"),
+        (with_toolkit(cuda="12.4"), "warning extension-cuda-mismatch", "12.4"),
+        (with_toolkit(90), "warning cuda-arch", "8.6+PTX"),
+        (with_toolkit(75), "warning cuda-arch", "older toolkit"),
+    ],
+)
+def test_written_failures_and_toolkits(facts, expected, words):
+    (finding,) = doctor.judge(facts)
+    assert f"{finding['severity']} {finding['id']}" == expected
+    assert words in finding["message"] + finding["fix"]
+
+
+def test_a_fitting_toolkit_and_an_amd_build_have_no_findings():
+    assert not doctor.judge(with_toolkit(cuda_on_path="13.0"))
+    assert not doctor.judge(machine(hip="6.2", cuda=None, available=False))
+
+
+def test_a_wheel_is_suggested_only_if_it_covers_every_card():
+    facts = machine(86)
+    facts["driver"]["gpus"].append({"name": "old card", "arch": 61})
+    (finding,) = doctor.judge(facts)
+    assert "whl/cu126" in finding["fix"]
+
+
+def test_each_layer_shows_its_facts():
+    cxx = {"path": "lib", "GLIBCXX": "3.4.30", "CXXABI": "1.3.13"}
+    system = {"cpu_flags": ["f16c", "avx2"], "shm_free_mib": 2048, "libstdcxx": cxx}
+    layers = doctor.layers(machine(ort=ORT, system=system))
+    assert {name: layers[name] for name in ("CPU", "shared memory", "GPU", "driver", "cuDNN")} == {
+        "CPU": "x86_64 avx2",
+        "shared memory": "2,048 MiB free",
+        "GPU": "card (sm_86)",
+        "driver": "up to CUDA 13.0",
+        "cuDNN": "none",
+    }
+    assert layers["libstdc++"] == "CXXABI_1.3.13, GLIBCXX_3.4.30"
+    assert layers["ONNX Runtime"] == f"1.19.2, on {CPU}"
+
+
+def test_a_layer_that_is_absent_is_told_from_one_that_is_unknown():
+    layers = doctor.layers({"torch": {"installed": False}})
+    assert (layers["torch"], layers["driver"], layers["shared memory"]) == (
+        "none",
+        *["unknown"] * 2,
+    )
+
+
+@pytest.mark.parametrize(("arch", "status"), [(86, 0), (61, 1)])
+def test_the_printed_report_is_whole_and_one_error_decides_it(monkeypatch, capsys, arch, status):
+    facts = machine(arch, system={"shm_free_mib": 64})
+    monkeypatch.setattr(doctor.report, "gather", lambda time_limit: facts)
+    assert doctor.main([]) == status
+    text = capsys.readouterr().out
+    assert all(name in text for name in doctor.layers(facts))
+    assert all(finding["fix"] in text for finding in doctor.judge(facts))
+    assert ("Something is broken" in text) == status
+
+
+def test_a_time_limit_must_be_positive():
+    with pytest.raises(SystemExit, match="2"):
+        doctor.main(["--time-limit", "0"])
+
+
+def test_a_toolkit_on_the_path_is_found_with_its_headers_under_targets(examine, tmp_path):
+    (nvcc := tmp_path / "bin" / "nvcc").parent.mkdir()
+    nvcc.write_text("#!/bin/sh\necho release 12.4, compute_80")
+    nvcc.chmod(0o755)
+    (include := tmp_path / "targets" / "x86_64-linux" / "include").mkdir(parents=True)
+    (include / "cuda_runtime.h").touch()
+    facts = examine({}, PATH=str(nvcc.parent), ATEN_CPU_CAPABILITY="avx2")[1]["facts"]
+    found = {"home": str(tmp_path), "has_headers": True, "cuda_on_path": "12.4", "archs": [80]}
+    assert {name: facts["toolkit"][name] for name in found} == found
+    assert facts["system"]["variables"]["ATEN_CPU_CAPABILITY"] == "avx2"
+    if Path("/dev/shm").is_dir() and (total := shutil.disk_usage("/dev/shm").total):
+        assert 0 <= facts["system"]["shm_free_mib"] <= total / 2**20
+
+
+def test_a_token_is_hidden_by_its_form_alone():
+    assert without_secrets({"text": "got ghp_" + "x" * 20}, {}) == {"text": "got ***"}
+
+
+@pytest.mark.parametrize("driver", ["12.6", "13.0", "99.0"])
+def test_the_suggested_wheel_is_the_newest_that_the_driver_runs(driver):
+    wheels = [float(cuda) for cuda in doctor.TABLES["wheels"]["rows"]]
+    newest = max(cuda for cuda in wheels if cuda <= float(driver))
+    (finding,) = doctor.judge(machine(driver=driver, cuda=None, available=False))
+    assert finding["fix"].startswith("pip") and finding["fix"].endswith(f"cu{newest * 10:.0f}")

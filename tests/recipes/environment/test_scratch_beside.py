@@ -3,6 +3,8 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -92,3 +94,17 @@ def test_a_disk_without_locks_can_be_written(tmp_path, monkeypatch):
     monkeypatch.setattr("fcntl.flock", refuse)
     write(tmp_path / "a", "new")
     assert names(tmp_path) == {"a"} and (tmp_path / "a").read_text() == "new"
+
+
+def test_a_target_with_no_folder_above_it_gets_its_scratch_in_the_root(tmp_path, monkeypatch):
+    """The folder is really made in `tmp_path`, and the root is not searched."""
+    parents, real = [], tempfile.TemporaryDirectory
+
+    def elsewhere(suffix, prefix, parent, **options):
+        parents.append(parent)
+        return real(suffix, prefix, tmp_path, **options)
+
+    monkeypatch.setattr(tempfile, "TemporaryDirectory", elsewhere)
+    monkeypatch.setattr(Path, "glob", lambda *_: [])
+    with scratch_beside(Path(tmp_path.anchor, "no such folder", "model.pt")):
+        assert parents == [Path(tmp_path.anchor)]

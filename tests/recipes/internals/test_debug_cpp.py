@@ -114,3 +114,19 @@ def test_bad_input_is_named(tmp_path):
             crash_site(command)
     with pytest.raises(ValueError, match="must not be empty"):
         stack_at(" ", "pass")
+
+
+def test_a_kill_is_told_from_an_exit():
+    with pytest.raises(DebugError, match="was killed"):
+        crash_site(["sh", "-c", "kill -9 $$"])
+
+
+def test_a_machine_that_cannot_debug_is_named(tmp_path, monkeypatch):
+    (tmp_path / "gdb").write_text("#!/bin/sh\necho ptrace: Operation not permitted")
+    (tmp_path / "gdb").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(DebugError, match="SYS_PTRACE"):
+        crash_site("pass")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(DebugError, match="lldb"):
+        crash_site("pass")

@@ -188,3 +188,21 @@ def test_headers_are_found_where_conda_moves_them(tmp_path, monkeypatch, place):
     (tmp_path / place / "include/torch").mkdir(parents=True)
     (tmp_path / place / "include/torch/script.h").touch()
     assert f"-I{tmp_path / place / 'include'}" in building.torch_flags()
+
+
+def test_a_source_that_changes_while_it_is_compiled_is_not_cached(tmp_path, monkeypatch):
+    compiler, source = tmp_path / "my compiler", tmp_path / "tiny.cpp"
+    compiler.write_text('#!/bin/sh\n[ "$1" = --version ] || echo >> "$1"\n')
+    compiler.chmod(0o755)
+    source.touch()
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("CXX", str(compiler))
+    with pytest.raises(LibtorchError, match="changed while it was compiled"):
+        build(source)
+
+
+def test_another_failure_gets_no_hint_about_torch_save(tmp_path, monkeypatch):
+    (tmp_path / "model.pt").touch()
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(LibtorchError, match=r"or set CXX$"):
+        cpp_nodes(tmp_path / "model.pt")

@@ -11,12 +11,17 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 from torchbook.recipes.internals.trilinear import (
+    library,
     load_kernels,
     trilinear_interpolate,
     trilinear_reference,
 )
 from torchbook.recipes.internals.trilinear.sources import FOLDER, SOURCES
-from torchbook.recipes.internals.trilinear.toolchain import _architecture_flags
+from torchbook.recipes.internals.trilinear.toolchain import (
+    BuildError,
+    _architecture_flags,
+    find_toolchain,
+)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -341,3 +346,80 @@ def test_each_listed_architecture_gets_its_flags(monkeypatch):
 def test_a_build_gets_every_source_file_even_on_a_machine_without_a_gpu():
     on_disk = {f"csrc/{path.name}" for path in (FOLDER / "csrc").iterdir()}
     assert "csrc/cuda.cu" in on_disk and on_disk <= SOURCES.keys()
+
+
+@pytest.fixture
+def toolkit(tmp_path, monkeypatch):
+    """Stand-ins for nvcc and the host's compiler, and two cards."""
+    (folder := tmp_path / "my cuda" / "bin").mkdir(parents=True)
+    for name in ("nvcc", "clang++"):
+        (folder / name).write_text("#!/bin/sh\necho release 13.1")
+        (folder / name).chmod(0o755)
+    for name in ("CXX", "CUDA_HOME", "CUDA_PATH", "TORCH_CUDA_ARCH_LIST"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", str(folder))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (8, 6)].__getitem__)
+    return folder
+
+
+def test_nvcc_gets_the_host_compiler_and_code_for_each_card(toolkit, monkeypatch):
+    command = find_toolchain("cuda").command
+    assert command[0] == str(toolkit / "nvcc") and f"-ccbin={toolkit / 'clang++'}" in command
+    codes = [word.rpartition("code=")[2] for word in command if word.startswith("-gencode")]
+    assert codes == ["sm_86", "sm_90", "compute_90"]
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CUDA_HOME", str(toolkit.parent))
+    monkeypatch.setenv("CXX", str(toolkit / "clang++"))
+    assert find_toolchain("cuda").command == command
+
+
+def test_words_after_the_compiler_reach_a_cpu_build_and_not_nvcc(toolkit, monkeypatch):
+    monkeypatch.setenv("CXX", "clang++ -m64")
+    assert find_toolchain("cpu").command[:2] == [str(toolkit / "clang++"), "-m64"]
+    assert not any(word.startswith("-ccbin") for word in find_toolchain("cuda").command)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda patch: patch.setattr(torch.version, "cuda", None), "without CUDA"),
+        (lambda patch: patch.setattr(torch.version, "cuda", "12.8"), "is CUDA 13.1"),
+        (lambda patch: patch.setattr(torch.cuda, "device_count", lambda: 0), "No GPU"),
+        (lambda patch: patch.setenv("CUDA_HOME", "absent"), "none in absent/bin"),
+        (lambda patch: patch.setenv("CXX", "absent"), "CXX is 'absent'"),
+    ],
+)
+def test_what_a_cuda_build_lacks_is_named(toolkit, monkeypatch, spoil, cause):
+    spoil(monkeypatch)
+    with pytest.raises(BuildError, match=cause):
+        find_toolchain("cuda")
+
+
+@pytest.mark.parametrize("named", ["", "9.0"])
+def test_a_failed_cuda_prebuild_is_an_error_only_if_gpus_were_named(tmp_path, monkeypatch, named):
+    def built(device_type):
+        if device_type == "cuda":
+            raise BuildError("no nvcc")
+        (tmp_path / "cpu.so").touch()
+        return tmp_path / "cpu.so"
+
+    monkeypatch.setattr(library, "_PREBUILT", tmp_path / "prebuilt")
+    monkeypatch.setattr(library, "cached_library", built)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", named)
+    with pytest.raises(BuildError) if named else pytest.warns(UserWarning, match="no nvcc"):
+        library.prebuild()
+    assert (tmp_path / "prebuilt" / "cpu.so").exists()
+
+
+def test_only_a_prebuilt_library_for_another_torch_is_warned_of(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr(library, "_PREBUILT", tmp_path)
+    assert library._prebuilt("cpu") is None and not recwarn
+    (tmp_path / "trilinear-cpu-other.so").touch()
+    with pytest.warns(UserWarning, match="another torch"):
+        assert library._prebuilt("cpu") is None
+    (tmp_path / library.library_name("cpu")).touch()
+    assert library._prebuilt("cpu") == tmp_path / library.library_name("cpu")

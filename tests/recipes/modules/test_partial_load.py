@@ -441,3 +441,32 @@ def test_an_interrupt_in_a_plain_load_is_passed_on(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         load_matching(model, net().state_dict())
     assert calls == ["load"]
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_a_report_names_the_added_prefix_and_counts_what_it_does_not_list(count):
+    model, extra = named(body=net()), {f"x{n}": torch.ones(()) for n in range(count)}
+    assert "into body.*" in str(load_matching(model, model.body.state_dict()))
+    text = str(load_matching(model, model.state_dict() | extra))
+    assert ("x2 and 2 more" in text) == (count == 5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is (deprecated|not supported)")
+def test_keras_weights_and_torchscript_are_named_as_such(tmp_path):
+    (tmp_path / "keras").write_bytes(b"\x89HDF\r\n\x1a\n")
+    torch.jit.trace(nn.Linear(1, 1), torch.ones(1)).save(tmp_path / "script")
+    for name, cause in {"keras": "HDF5", "script": r"torch\.jit\.load\(path\)\.state_dict"}.items():
+        with pytest.raises(CheckpointError, match=cause):
+            read_checkpoint(tmp_path / name)
+
+
+def test_an_interrupted_load_is_undone_and_stays_an_interrupt():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = net()
+    before = copy.deepcopy(model)
+    hook = model.head.register_load_state_dict_post_hook(lambda *_: hook.remove() or interrupt())
+    with pytest.raises(KeyboardInterrupt):
+        load_matching(model, net().state_dict())
+    assert_same(model, before)

@@ -428,3 +428,29 @@ def test_a_bad_table_names_the_place(content, message, tmp_path):
 def test_a_row_that_counts_up_is_read_as_the_others_show_it_to_be(content, labels, tmp_path):
     (tmp_path / "t.csv").write_text(content)
     assert read_table(tmp_path / "t.csv")[1].tolist() == labels
+
+
+@pytest.mark.parametrize(
+    ("content", "labels"),
+    [
+        ("1.648;2;0\n1.5;2;1", [0, 1]),
+        ("0,1,label\n5,5,0\n6,6,1", [0, 1]),
+        ("x,class\nlabel,a,b\n0,5,1\n1,6,0", [0, 1]),
+    ],
+)
+def test_one_telling_cell_settles_how_a_table_is_read(content, labels, tmp_path):
+    (tmp_path / "t.csv").write_text(content)
+    assert read_table(tmp_path / "t.csv")[1].tolist() == labels
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("label;a\n0;2\n1;1.648", "could also be 1648"),
+        ("0,1,2,3\n5.5,5,5,0\n6,6,6,3", "could be a sample"),
+    ],
+)
+def test_a_doubt_in_the_last_row_is_not_passed_over(content, message, tmp_path):
+    (tmp_path / "t.csv").write_text(content)
+    with pytest.raises(DataError, match=message):
+        read_table(tmp_path / "t.csv")

@@ -9,7 +9,13 @@ import torch.distributed as dist
 from torch import nn
 
 from torchbook.recipes.training.ddp import CheckpointError, RankError, launch, sole_run
-from torchbook.recipes.training.fsdp import load_checkpoint, memory_of, save_checkpoint, shard
+from torchbook.recipes.training.fsdp import (
+    load_checkpoint,
+    memory_of,
+    save_checkpoint,
+    script,
+    shard,
+)
 from torchbook.recipes.training.fsdp.script import _run, main
 from torchbook.recipes.training.fsdp.task import BLOCK, Reverser, batch_of, loss_of
 
@@ -205,3 +211,48 @@ def test_the_script_learns_and_resumes(tmp_path, monkeypatch):
     ).norm()
     with pytest.raises(SystemExit):
         run("--steps=0")
+
+
+def test_the_task_is_to_say_each_string_backwards():
+    def perfect(batch):
+        return 99 * torch.eye(16)[torch.tensor([row[::-1] for row in batch.tolist()])]
+
+    assert loss_of(perfect, batch_of(0)) == 0
+
+
+def test_one_weight_on_the_meta_device_is_enough_to_be_refused(tmp_path):
+    model, optimizer, _ = alone(1)
+    save_checkpoint(tmp_path, model, optimizer, 1)
+    model.unused.to("meta")
+    with pytest.raises(ValueError, match="to_empty"):
+        load_checkpoint(tmp_path, model)
+
+
+def test_the_last_weight_gets_its_optimizer_state_back(tmp_path):
+    saved, loaded = (with_optimizer(nn.Linear(2, 1))[:2] for _ in range(2))
+    saved[0](torch.ones(2)).backward()
+    saved[1].step()
+    save_checkpoint(tmp_path, *saved, 1)
+    load_checkpoint(tmp_path, *loaded)
+    assert_same(loaded[1].state_dict()["state"], saved[1].state_dict()["state"])
+
+
+@pytest.mark.parametrize(
+    ("cause", "status", "printed"), [(ValueError("cause"), 2, "cause"), (OSError(), 1, "traceback")]
+)
+def test_the_script_tells_bad_input_from_a_crash(monkeypatch, capsys, cause, status, printed):
+    def fail(*_, device, ranks):
+        assert device == "cuda"
+        raise RankError("traceback") from cause
+
+    monkeypatch.setattr(script, "launch", fail)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(sys, "argv", ["fsdp", "folder"])
+    assert main() == status and capsys.readouterr().err == f"fsdp: {printed}\n"
+
+
+def test_a_batch_that_the_ranks_cannot_share_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(dist, "get_rank", lambda: 0)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 5)
+    with pytest.raises(ValueError, match="equally by 5 ranks"):
+        script.train(tmp_path, 1, 1)

@@ -67,8 +67,6 @@ def undone(action, **options):
 
 
 class Tally:
-    total = 0
-
     def __init__(self):
         self.count = 0
 
@@ -78,6 +76,8 @@ class Tally:
     @classmethod
     def add_to_all(cls):
         cls.total += 1
+
+    total = 0
 
 
 def test_containers_arrays_and_objects_are_put_back():

@@ -4,9 +4,12 @@ import copy
 import math
 import pickle
 import random
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -412,3 +415,88 @@ def test_a_softmax_is_not_blamed_for_a_nan_that_infinite_data_made_before_it():
     model = nn.Sequential(Apply(lambda x: (x - x).softmax(1)), nn.Linear(6, 1))
     origin = hunt(model, batch(-math.inf)).origin
     assert (origin.phase, origin.samples) == ("data", (4,))
+
+
+def test_the_last_weight_of_the_optimizer_is_checked_though_it_is_not_the_models():
+    model, scale = nn.Linear(1, 1), torch.zeros((), requires_grad=True)
+    guard = NanGuard(model, torch.optim.SGD([*model.parameters(), scale]))
+    with pytest.raises(NonFiniteError) as caught:
+        guard.backward(lambda x: model(x).sum() + root(scale), torch.ones(2, 1))
+    assert caught.value.origin.phase == "backward" and "planted" in caught.value.origin.code
+
+
+def test_a_gradient_of_the_last_weight_that_was_spoilt_stops_the_update():
+    model = nn.Linear(1, 1)
+    guard = NanGuard(model, torch.optim.SGD(model.parameters()))
+    guard.backward(lambda x: model(x).sum(), torch.ones(2, 1))
+    model.bias.grad.fill_(math.nan)
+    with pytest.raises(NonFiniteError, match="bias"):
+        guard.step()
+    assert model.bias.isfinite().all()
+
+
+def test_clearing_one_gradient_does_not_start_a_new_step():
+    model = network(logarithm)
+    guard = NanGuard(model)
+    guard.backward(lambda x: model(x).sum(), batch())
+    model[2].bias.grad = None
+    with pytest.raises(NonFiniteError) as caught:
+        guard.backward(lambda x: model(x).sum(), batch(-1))
+    assert caught.value.micro_batch == 1
+
+
+def test_a_long_list_of_samples_is_counted():
+    x = torch.ones(20, 6)
+    x[:13] = -1
+    assert "8, 9 and 3 more" in str(hunt(network(logarithm), x))
+
+
+def test_two_scalers_and_a_sharded_layer_are_refused():
+    scaler = torch.amp.GradScaler("cpu")
+    with pytest.raises(ValueError, match="not both"):
+        NanGuard(nn.Linear(1, 1), scaler=scaler, amp=SimpleNamespace(scaler=scaler))
+    sharded = type("FSDPModule", (nn.Module,), {})()
+    with pytest.raises(TypeError, match="FSDP"):
+        NanGuard(nn.Sequential(nn.Linear(1, 1), sharded))
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/meeting", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_under_ddp_a_healthy_step_passes_and_a_fault_names_its_rank(one_rank):
+    model = nn.parallel.DistributedDataParallel(network(logarithm))
+    guard = NanGuard(model, torch.optim.SGD(model.parameters()))
+    guard.backward(lambda x: model(x).sum(), batch())
+    guard.step()
+    with pytest.raises(NonFiniteError) as caught:
+        guard.backward(lambda x: model(x).sum(), batch(-1))
+    assert (caught.value.rank, caught.value.step, caught.value.origin.samples) == (0, 1, (4,))
+
+
+def test_a_guard_on_the_module_inside_ddp_is_refused(one_rank):
+    model = nn.parallel.DistributedDataParallel(network(logarithm))
+    with pytest.raises(TypeError, match="with the DDP wrapper"):
+        NanGuard(model.module).backward(lambda x: model(x).sum(), batch())
+
+
+def test_a_replay_does_not_call_the_other_ranks(one_rank):
+    def summed(x):
+        dist.all_reduce(x.detach())
+        return x.log()
+
+    model = nn.parallel.DistributedDataParallel(network(summed))
+    assert "needs the other ranks" in str(hunt(model, batch(-1)))
+
+
+def test_an_update_that_spoils_only_the_last_weight_is_found():
+    model = nn.Linear(1, 1)
+    groups = [{"params": [model.weight]}, {"params": [model.bias], "lr": 3e38}]
+    guard = NanGuard(model, torch.optim.SGD(groups))
+    guard.backward(lambda x: model(x).sum(), torch.ones(4, 1))
+    with pytest.raises(NonFiniteError, match="bias"):
+        guard.step()

@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import json
 import random
 
 import numpy as np
@@ -268,3 +269,51 @@ def test_a_link_to_the_checkpoint_stays_a_link(tmp_path):
     save_run(tmp_path / "latest.pt", count={"step": 2})
     load_run(tmp_path / "run.pt", count=(count := {}))
     assert count == {"step": 2} and (tmp_path / "latest.pt").is_symlink()
+
+
+def test_a_loader_that_differs_only_in_its_last_batch_is_refused():
+    state = ResumableLoader(range(9), 2).state_dict()
+    with pytest.raises(ValueError, match="drop_last"):
+        ResumableLoader(range(9), 2, drop_last=True).load_state_dict(state)
+
+
+def test_a_step_logs_every_module_weight_and_buffer(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    optimizer = torch.optim.Adam(model.parameters())
+    with record(model, optimizer, tmp_path / "log"):
+        model(torch.eye(2)).sum().backward()
+        optimizer.step()
+    entries = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    modules, weights = dict(model.named_modules()), dict(model.named_parameters())
+    assert {(kind, name) for step, kind, name, _ in entries if step == 1} == {
+        *itertools.product(["input", "output"], modules),
+        *itertools.product(["gradient", "weight", "optimizer state"], weights),
+        *itertools.product(["buffer"], dict(model.named_buffers())),
+        ("learning rate", "group 0"),
+    }
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(
+    "pack", [lambda x: {"x": x}, lambda x: torch.nested.nested_tensor([torch.ones(3), x])]
+)
+def test_a_difference_inside_a_dict_or_a_nested_tensor_is_found(pack, tmp_path):
+    model, optimizer = nn.Identity(), torch.optim.SGD([torch.zeros(1)])
+    model.register_buffer("logged_at_the_start", torch.zeros(1))
+    for value in (0, 1):
+        with record(model, optimizer, tmp_path / str(value)):
+            model(pack(torch.full((2,), float(value))))
+    assert first_difference(tmp_path / "0", tmp_path / "1") == Difference(1, "input", "")
+
+
+def test_logs_that_part_at_their_last_entry(tmp_path):
+    def log(name, *steps):
+        lines = (json.dumps([step, "weight", "w", "0"]) + "\n" for step in steps)
+        (tmp_path / name).write_text("".join(lines))
+        return tmp_path / name
+
+    short, long = log("short", 0, 1), log("long", 0, 1, 2)
+    assert "the first log ends" in str(first_difference(short, long))
+    assert first_difference(long, log("skips", 0, 1, 3)).step == 2
+    with pytest.raises(ValueError, match="not a log"):
+        first_difference(short, log("mixed", 0, "one"))

@@ -9,11 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 from torchbook.recipes.training.stuck_loss import (
+    Copy,
     dead_units,
     first_loss,
+    generators_kept,
+    on_a_copy,
     overfit_batch,
     step_sizes,
     sweep_rates,
@@ -326,3 +329,64 @@ def test_bad_input_is_named():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_the_generator_of_a_loader_and_that_of_its_batch_sampler_are_put_back():
+    own, samplers = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
+    batches = BatchSampler(RandomSampler(range(6), generator=samplers), 2, drop_last=False)
+    loader = DataLoader(range(6), batch_sampler=batches, generator=own)
+    before = own.get_state(), samplers.get_state()
+    with generators_kept(loader):
+        list(loader)
+    torch.testing.assert_close((own.get_state(), samplers.get_state()), before)
+
+
+def test_a_dicts_inputs_are_all_but_its_target_wherever_that_stands():
+    assert Copy.split({"a": 1, "labels": 2, "b": 3}) == ({"a": 1, "b": 3}, 2)
+
+
+def test_a_model_may_return_its_loss_alone_and_gets_a_copy_of_a_nested_mapping():
+    class Total(nn.Module):
+        def forward(self, first, more):
+            return first.sum() + more["x"].add_(1).sum()
+
+    x = torch.ones(2)
+    assert Copy(Total(), None, None).loss((x, UserDict(x=x))) == 6
+    assert x.tolist() == [1, 1]
+
+
+def test_the_last_layer_and_the_last_weight_of_the_original_are_guarded():
+    model = network()
+    model[-1].kept = model(batch()[0])
+    with on_a_copy(model, CE) as twin:
+        assert torch.equal(twin.model[-1].kept, model[-1].kept)
+        with pytest.raises(ValueError, match="reaches the original"):
+            model[-1](torch.ones(8))
+        with pytest.raises(ValueError, match="reaches the original"):
+            model[-1].bias.sum().backward()
+
+
+def test_the_units_of_an_image_are_its_channels_even_without_a_convolution():
+    images = torch.ones(2, 4, 3, 3)
+    images[:, 0] = -1
+    assert dead_units(nn.ReLU(), F.mse_loss, (images, images)) == {"ReLU": 0.25}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is (deprecated|not supported)")
+def test_units_inside_torchscript_are_not_passed_over():
+    model = network(torch.jit.trace(nn.ReLU(), torch.ones(8)))
+    with pytest.raises(ValueError, match="TorchScript"):
+        dead_units(model, CE, batch())
+
+
+@pytest.mark.parametrize(
+    ("scores", "target"),
+    [
+        (torch.tensor([0.25, 0.75]), torch.tensor(1)),
+        (torch.tensor([[[0.25] * 3, [0.75] * 3]]), torch.tensor([[0, 1, 1]])),
+        (torch.tensor([[0.25, 0.75002]]), torch.tensor([1])),
+    ],
+)
+def test_probabilities_are_seen_at_any_rank_and_despite_rounding(scores, target):
+    start = first_loss(nn.Identity(), CE, (scores, target))
+    assert start.given_probabilities and start.uniform == pytest.approx(math.log(2))
