@@ -31,6 +31,13 @@ def test_the_faults_of_a_small_function(tmp_path):
     assert found[0].source.decode() == SOURCE.replace("x.masked_fill(mask, 0)", "(x)")
 
 
+def test_no_fault_is_planted_where_it_would_turn_a_signal_on_other_processes(tmp_path):
+    source = "def stop(pid, ours):\n    if os.getsid(pid) == ours:\n        {}(pid, 9)\n"
+    for call, is_planted in [("print", True), ("os.kill", False), ("os.killpg", False)]:
+        (file := tmp_path / "recipe.py").write_text(source.format(call))
+        assert bool(list(faults.faults_in(file))) == is_planted
+
+
 def test_every_recipe_gets_three_faults_that_compile():
     for recipe in recipes().values():
         chosen = faults.choose(recipe, 3)

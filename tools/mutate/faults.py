@@ -103,9 +103,18 @@ def _edits(node: ast.AST) -> Iterator[tuple[str, ast.AST, ast.expr]]:
         yield "off by one", node.iter, rest
 
 
+def _aims_a_signal(node: ast.AST) -> bool:
+    """With a fault in such a test, the signal would reach the processes of whoever runs this."""
+    return isinstance(node, ast.If) and any(
+        ast.unparse(call.func) in ("os.kill", "os.killpg")
+        for call in ast.walk(node)
+        if isinstance(call, ast.Call)
+    )
+
+
 def _logic(node: ast.AST, where: str = "") -> Iterator[tuple[str, ast.AST]]:
     """What functions compute. The wording of a message is not logic."""
-    if isinstance(node, ast.Raise | ast.JoinedStr | ast.arguments):
+    if isinstance(node, ast.Raise | ast.JoinedStr | ast.arguments) or _aims_a_signal(node):
         return
     if where:
         yield where, node
