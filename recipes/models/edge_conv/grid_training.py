@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .cues import Cues
 from .grid_model import GridNet
-from .muon import Muon
+from .muon import MuonAndAdam
 from .reports import make_report_table
 from .tables import relations_of
 from .words import Words
@@ -51,9 +51,7 @@ def train_grids(model: GridNet, steps: int, *, data: Sequence[Words] = ()) -> It
     if any(words.cells is None for words in data):
         raise ValueError("every table to train on needs the row and column of its words")
     rng, generator = random.Random(0), torch.Generator().manual_seed(0)
-    hidden = dict.fromkeys(p for p in model.parameters() if p.dim() > 1 and len(p) > 3)
-    others = [p for p in model.parameters() if p not in hidden]
-    muon, adam = Muon(hidden), torch.optim.AdamW(others, betas=(0.9, 0.98), fused=True)
+    optimizer = MuonAndAdam(model, _MUON_LR, _ADAM_LR)
     model.train()
     for step in range(steps):
         tables = [
@@ -63,9 +61,6 @@ def train_grids(model: GridNet, steps: int, *, data: Sequence[Words] = ()) -> It
         loss = torch.stack([_loss(model, _varied(one, rng), generator) for one in tables]).mean()
         model.zero_grad()
         loss.backward()
-        pace = min(20 * (step + 1) / steps, 1 - step / steps)
-        adam.param_groups[0]["lr"] = _ADAM_LR * pace
-        adam.step()
-        muon.step(_MUON_LR * pace)
+        optimizer.step(step, steps)
         yield loss.item()
     model.eval()

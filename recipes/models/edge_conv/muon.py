@@ -6,7 +6,7 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
@@ -32,3 +32,22 @@ class Muon:
                 average.lerp_(weight.grad, 1 - self._momentum)
                 direction = weight.grad.lerp(average, self._momentum).flatten(1)
                 weight.sub_(orthogonalised(direction).reshape(weight.shape), alpha=lr)
+
+
+class MuonAndAdam:
+    """Muon for the hidden weights of `model`, and AdamW for the rest and for any `extra` ones."""
+
+    def __init__(
+        self, model: nn.Module, muon_lr: float, adam_lr: float, extra: Iterable[Tensor] = ()
+    ) -> None:
+        hidden = dict.fromkeys(p for p in model.parameters() if p.dim() > 1 and len(p) > 3)
+        others = [p for p in [*model.parameters(), *extra] if p not in hidden]
+        self._muon, self._muon_lr, self._adam_lr = Muon(hidden), muon_lr, adam_lr
+        self._adam = torch.optim.AdamW(others, betas=(0.9, 0.98), fused=True)
+
+    def step(self, step: int, steps: int) -> None:
+        """The rates rise over the first twentieth of the `steps`, and then fall to zero."""
+        pace = min(20 * (step + 1) / steps, 1 - step / steps)
+        self._adam.param_groups[0]["lr"] = self._adam_lr * pace
+        self._adam.step()
+        self._muon.step(self._muon_lr * pace)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .model import TableNet
-from .muon import Muon
+from .muon import MuonAndAdam
 from .tables import Batch, collate, make_table
 
 _BATCH, _POOL = 4, 32
@@ -55,9 +55,7 @@ def train(model: TableNet, steps: int) -> Iterator[float]:
     model.to(memory_format=torch.channels_last)  # quicker on CPUs
     device = next(model.parameters()).device
     layout_head = nn.Linear(model.pairs.features, 5).to(device)
-    hidden = dict.fromkeys(p for p in model.parameters() if p.dim() > 1 and len(p) > 3)
-    others = [p for p in [*model.parameters(), *layout_head.parameters()] if p not in hidden]
-    muon, adam = Muon(hidden), torch.optim.AdamW(others, betas=(0.9, 0.98), fused=True)
+    optimizer = MuonAndAdam(model, _MUON_LR, _ADAM_LR, layout_head.parameters())
     model.train()
     for step, tensors in enumerate(itertools.islice(_batches(min(_POOL, steps // 2 + 1)), steps)):
         batch = Batch(*(tensor.to(device) for tensor in tensors))
@@ -68,9 +66,6 @@ def train(model: TableNet, steps: int) -> Iterator[float]:
         model.zero_grad()
         layout_head.zero_grad()
         (loss + _layout_loss(layout_head(nodes), batch)).backward()
-        pace = min(20 * (step + 1) / steps, 1 - step / steps)
-        adam.param_groups[0]["lr"] = _ADAM_LR * pace
-        adam.step()
-        muon.step(_MUON_LR * pace)
+        optimizer.step(step, steps)
         yield loss.item()
     model.eval()
